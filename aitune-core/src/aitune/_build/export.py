@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import warnings
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import attrs
 import torch
@@ -30,7 +33,7 @@ class Exported:
 
     def save(self, path: Path) -> None:
         """Write the program for a job. It holds pickled samples, so keep it out of checkpoints."""
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _own_storage(self.program.state_dict), _own_storage(self.program.constants):
             # Said of every channels-last weight, which is saved whole all the same.
             warnings.filterwarnings("ignore", "No complete tensor found")
             torch.export.save(self.program, path)
@@ -43,6 +46,25 @@ class Exported:
         packages = {name for name in used if name not in _BUILT_IN_OPERATORS and name in sys.modules}
         packages |= {type(tensor).__module__ for tensor in self.program.state_dict.values()}
         return tuple(sorted(name for name in packages if name.partition(".")[0] not in ("torch", "__main__")))
+
+
+@contextlib.contextmanager
+def _own_storage(table: dict[str, Any]) -> Iterator[None]:
+    """Copies in place of views. Saving writes the storage of `weight.cpu()`, but the strides and offset of `weight`."""
+    views = {
+        name: tensor
+        for name, tensor in table.items()
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and (tensor.nbytes != tensor.untyped_storage().nbytes() or tensor.is_conj())
+    }
+    try:
+        for name, view in views.items():
+            copy = view.detach().clone()
+            table[name] = torch.nn.Parameter(copy, view.requires_grad) if type(view) is torch.nn.Parameter else copy
+        yield
+    finally:
+        table.update(views)
 
 
 _recent: weakref.WeakKeyDictionary[GraphSpec, tuple[weakref.ref[torch.nn.Module], Exported]] = (

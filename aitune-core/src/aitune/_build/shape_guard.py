@@ -21,7 +21,6 @@ _MAX_ELEMENTS = 2**31 - 1
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: math.prod(factors),
-    "Pow": lambda base, power: base ** min(power, 64),
     "Max": max,
     "Min": min,
     "Abs": abs,
@@ -34,13 +33,16 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "StrictLessThan": operator.lt,
     "GreaterThan": operator.ge,
     "StrictGreaterThan": operator.gt,
+    **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), math.pow),
     **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
     **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
     **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
     **dict.fromkeys(("floor", "FloorToInt"), math.floor),
     **dict.fromkeys(("ceiling", "CeilToInt"), math.ceil),
     **dict.fromkeys(("TruncToInt", "TruncToFloat"), math.trunc),
+    "RoundToInt": round,
     "ToFloat": float,
+    "OpaqueUnaryFn_sqrt": math.sqrt,
 }
 
 
@@ -72,13 +74,8 @@ class ShapeGuard:
 
     @classmethod
     def of(cls, program: torch.export.ExportedProgram, example: list[torch.Tensor]) -> ShapeGuard:
-        inputs = set(program.graph_signature.user_inputs)
-        fakes = [node.meta["val"] for node in program.graph.nodes if node.op == "placeholder" and node.name in inputs]
-        sizes = [[symbolic(size) for size in fake.shape] for fake in fakes]
-        symbols = {symbol for shape in sizes for size in shape for symbol in getattr(size, "free_symbols", ())}
-        assumed = shape_assumptions(size for fake in fakes for size in fake.shape)
-        # Conditions on sizes that depend on data are asserted by the program itself.
-        conditions = [_encode(condition) for condition in dict.fromkeys(assumed) if condition.free_symbols <= symbols]
+        sizes, symbols, assumed = _assumptions(program)
+        conditions = list(map(_encode, assumed))
         for symbol, bounds in program.range_constraints.items():
             if symbol.free_symbols <= symbols:
                 conditions.append(["GreaterThan", _encode(symbol), int(bounds.lower) if bounds.lower > 0 else 0])
@@ -88,7 +85,19 @@ class ShapeGuard:
         for count in dict.fromkeys(_element_counts(program)):
             if count.free_symbols <= symbols:
                 conditions.append(["LessThan", _encode(count), _MAX_ELEMENTS])
-        return cls([list(shape) for shape in shapes_of(example)], [list(map(_encode, s)) for s in sizes], conditions)
+        return cls([list(shape) for shape in shapes_of(example)], sizes, conditions)
+
+    def narrowed(self, program: torch.export.ExportedProgram) -> ShapeGuard:
+        """With what a compiler assumed in turn. `program` is this guard's export, once it has been compiled.
+
+        Inductor fixes the input size of an adaptive pool, for one, and its code then reads past a smaller input.
+        """
+        sizes, _, assumed = _assumptions(program)
+        pairs = [pair for old, new in zip(self.sizes, sizes, strict=True) for pair in zip(old, new, strict=True)]
+        fixed = [["Equality", old, new] for old, new in pairs if old != new]
+        return attrs.evolve(
+            self, conditions=[*self.conditions, *fixed, *map(_encode, filter(_affects_indexing, assumed))]
+        )
 
     def accepts(self, shapes: Shapes) -> bool:
         if list(map(list, shapes)) == self.traced:
@@ -129,8 +138,30 @@ class ShapeGuard:
         return cls(**json.loads(path.read_text()))
 
 
+def _assumptions(program: torch.export.ExportedProgram) -> tuple[list[list[Any]], set[Any], list[Any]]:
+    """The inputs' sizes as JSON, their symbols, and the sympy conditions on those."""
+    inputs = set(program.graph_signature.user_inputs)
+    fakes = [node.meta["val"] for node in program.graph.nodes if node.op == "placeholder" and node.name in inputs]
+    sizes = [[symbolic(size) for size in fake.shape] for fake in fakes]
+    symbols = {symbol for shape in sizes for size in shape for symbol in getattr(size, "free_symbols", ())}
+    assumed = dict.fromkeys(shape_assumptions(size for fake in fakes for size in fake.shape))
+    # Conditions on sizes that depend on data are asserted by the program itself.
+    conditions = [condition for condition in assumed if condition.free_symbols <= symbols]
+    return [list(map(_encode, shape)) for shape in sizes], symbols, conditions
+
+
+def _affects_indexing(condition: Any) -> bool:
+    """An equality, the lesser of two sizes, or the 32-bit limit. The rest choose among kernels, as batch < 16 does."""
+    if not condition.is_Relational or condition.rel_op == "!=":
+        return False
+    left, right = (side.free_symbols for side in condition.args)
+    return condition.rel_op == "==" or bool(left and right and not left & right) or _MAX_ELEMENTS in condition.args
+
+
 def _element_counts(program: torch.export.ExportedProgram) -> Iterator[Any]:
-    for node in program.graph.nodes:
+    # What runs under autocast, or in a branch, is in a graph of its own.
+    parts = [part for part in program.graph_module.modules() if isinstance(part, torch.fx.GraphModule)]
+    for node in (node for part in parts for node in part.graph.nodes):
         if isinstance(value := node.meta.get("val"), torch.Tensor):
             count = math.prod(map(symbolic, value.shape))
             yield from [] if isinstance(count, int) else [count]
