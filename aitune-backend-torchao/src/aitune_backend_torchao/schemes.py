@@ -12,6 +12,7 @@ from aitune.errors import BackendUnavailableError, CheckpointError
 
 DISTRIBUTION = "aitune-backend-torchao"
 NAMES = ("int8wo", "int8dq", "fp8wo", "fp8dq")
+_LEAST_PEAK = 2.0**-14  # divided by fp8's largest value, it is still above zero in fp16
 
 
 def has_fp8(device: torch.device) -> bool:
@@ -54,17 +55,19 @@ def names_its_layers(config: Any) -> bool:
     return hasattr(config, "fqn_to_config")
 
 
-def without_side_effects(config: Any) -> Any:
-    """A copy that leaves Inductor's settings and TF32 alone. By default, torchao changes them for the process."""
+def made_safe(config: Any) -> Any:
+    """A copy without two of torchao's defaults."""
 
-    def silence(value: Any) -> None:
-        if hasattr(value, "set_inductor_config"):
+    def mend(value: Any) -> None:
+        if hasattr(value, "set_inductor_config"):  # it changes Inductor's settings and TF32 for the process
             value.set_inductor_config = False
+        if getattr(value, "activation_value_lb", 0) is None:  # a row of zeros gets a scale of 0, and becomes NaN
+            value.activation_value_lb = _LEAST_PEAK
         for part in value.values() if isinstance(value, dict) else vars(value).values() if is_config(value) else ():
-            silence(part)
+            mend(part)
 
     config = copy.deepcopy(config)
-    silence(config)
+    mend(config)
     return config
 
 
@@ -74,7 +77,7 @@ def encode_config(config: Any) -> dict[str, Any]:
     try:
         data: dict[str, Any] = config_to_dict(config)
         decode_config(data)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, NotImplementedError) as error:
         raise CheckpointError(f"torchao cannot save and load a {type(config).__name__} as JSON: {error}") from None
     return data
 

@@ -35,8 +35,12 @@ def bearable_layers(
             found = tolerance.error(expected[index], run(module, index))
         except CorrectnessCheckError:  # such as an integer result that changed
             return math.inf
+        except Exception as failure:  # such as a parent that uses the weight as a plain tensor
+            failures.append(failure.with_traceback(None))
+            return math.inf
         return math.inf if math.isnan(found) else found
 
+    failures: list[Exception] = []
     original, whole, limit = variant(()), variant(layers), MARGIN * tolerance.limit
     expected = [run(original, index) for index in range(len(data))]
     errors = [error(whole, index) for index in range(len(data))]
@@ -49,6 +53,8 @@ def bearable_layers(
         count = (holds + fails) // 2
         trial = variant(ranked[:count])
         holds, fails = (count, fails) if all(error(trial, i) <= limit for i in worst_first) else (holds, count)
+    if not holds and failures:
+        raise failures[0]
     if not holds:
         raise CorrectnessCheckError(
             f"its error is {max(errors):.2g}, and no layer can be quantised within the tolerance of "

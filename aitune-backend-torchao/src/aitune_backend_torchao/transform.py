@@ -78,7 +78,7 @@ class Quantize(Transform):
         config = self.scheme
         if schemes.names_its_layers(config):
             copy = converted_copy(module, torch.clone)
-            quantize_(copy, schemes.without_side_effects(config), filter_fn=None)
+            quantize_(copy, schemes.made_safe(config), filter_fn=None)
             return copy
         weights = [getattr(module.get_submodule(name), "weight", None) for name in wanted]
         if not wanted:
@@ -96,7 +96,7 @@ class Quantize(Transform):
             copy = converted_copy(module, lambda tensor: tensor.clone() if tensor.data_ptr() in own else tensor)
         # In a holder, since a configuration may replace a layer, and the module may be that layer.
         holder, chosen = nn.Sequential(copy), {id(copy.get_submodule(name)) for name in wanted}
-        quantize_(holder, schemes.without_side_effects(config), lambda part, _: _take(chosen, part))
+        quantize_(holder, schemes.made_safe(config), lambda part, _: _take(chosen, part))
         return holder[0]
 
     def describe(self) -> str:
@@ -135,12 +135,13 @@ class Quantize(Transform):
 
 
 def linear_layers(module: nn.Module, min_features: int) -> list[str]:
-    """Less the one in `MultiheadAttention`, which reads its weight and never calls it."""
+    """Less the one in `MultiheadAttention`, which is never called, and those whose weight is computed or packed."""
     return [
         name
         for name, part in module.named_modules()
         if isinstance(part, nn.Linear)
         and not isinstance(part, nn.modules.linear.NonDynamicallyQuantizableLinear)
+        and type(dict(part.named_parameters(recurse=False)).get("weight")) is nn.Parameter
         and min(part.in_features, part.out_features) >= min_features
     ]
 
