@@ -12,7 +12,7 @@ from aitune.plugin import CompiledBackend, Job
 from aitune.torch import backend as backends
 from aitune.torch.tune_strategy import FastestStrategy
 from backend_support import jobs_here
-from support import graphs, served, tuned
+from support import graphs, mlp, served, tuned
 
 X = torch.linspace(-1, 1, 12).reshape(3, 4)
 
@@ -147,3 +147,15 @@ def test_a_cache_that_cannot_be_written_warns(builds, warned):
     Path("file").touch()
     ait.config.cache_dir = "file/cache"
     assert builds(nn.Linear(4, 2)) == (1, False) and "cannot be written" in warned()
+
+
+def test_the_newer_switch_for_tf32_is_accepted_and_keyed():
+    model, x = mlp(), torch.randn(2, 8)
+    tuned(model, x)
+    assert graphs(tuned(model, x))[0].cached
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    try:
+        (graph,) = graphs(tuned(model, x))
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+    assert graph.selected and not graph.cached

@@ -5,16 +5,20 @@ The tests share one cache folder and two sets of weights, so each backend compil
 
 import contextlib
 import copy
+import ctypes
 import errno
+import gc
 import json
 import os
 import shutil
+import weakref
 import zipfile
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
-from cases.subjects import OPTIONS, WIDTH, Encoder, Pipeline, on_each_device, quick_aot, replayed
+from cases.subjects import OPTIONS, TABLE_BYTES, WIDTH, Encoder, Pipeline, on_each_device, quick_aot, replayed
 from torch import nn
 
 import aitune
@@ -22,8 +26,9 @@ import aitune.torch as ait
 from aitune.errors import IncompatibleHostError
 from aitune.plugin import Tolerance
 from aitune.torch import backend as backends
+from aitune.torch.tune_strategy import FirstWinsStrategy
 from backend_support import assert_serves, jobs_here
-from support import forced, run_python, served, tuned
+from support import forced, graphs, run_python, served, tuned
 
 pytestmark = pytest.mark.slow
 
@@ -315,3 +320,57 @@ def test_a_checkpoint_names_the_plugin_that_it_needs(kind):
     path = with_manifest(kind.checkpoint(), lambda text: text.replace('"aitune-backend-', '"aitune-backend-absent-'))
     with pytest.raises(IncompatibleHostError, match=r"needs aitune-backend-absent-.*allow_untuned=True"):
         ait.load(kind.model(2), path)
+
+
+class LastWins(FirstWinsStrategy):
+    """Builds and measures every candidate each time, and keeps the last whoever wins a timing."""
+
+    cacheable = False
+
+    def _choose(self, contest):
+        outcomes = contest.in_turn(self.backends)
+        return contest.award([next(outcomes) for _ in self.backends][-1])
+
+
+class Builds:
+    """Weak references to every backend that is activated, the inner ones of a stack too."""
+
+    def __init__(self):
+        self.references = []
+
+    @aitune.hookimpl(wrapper=True)
+    def aitune_infer(self, backend):
+        self.references.append(weakref.ref(backend))
+        return (yield)
+
+
+def bytes_held(device):
+    gc.collect()
+    gc.collect()  # what the finalisers of the first let go
+    if device == "cuda":
+        return torch.cuda.memory_allocated()
+    ctypes.CDLL(None).malloc_trim(0)
+    return psutil.Process().memory_info().rss
+
+
+@on_each_device
+def test_memory_returns_after_ten_models_and_their_losers(device, shared, register):
+    a, b, c, d = kinds_on(device, shared)
+    builds, weights = register(Builds()), []
+
+    def tune_and_delete(*pairs):
+        for loser, winner in pairs:
+            strategy = LastWins([loser.backend(), winner.backend()]).enable_performance_validation(False)
+            fast = ait.optimize(winner.model(), winner.input(), strategy=strategy, batch_sizes=SIZES)
+            assert [trial.status for trial in graphs(fast)[0].trials] == ["slower", "selected"]
+            winner.assert_serves(fast)
+            weights.append(weakref.ref(fast.table))
+            del fast
+        return bytes_held(device)
+
+    before = tune_and_delete((a, b), (c, d))  # each library's first use takes memory for good
+    after = tune_and_delete(*[(b, a), (d, c), (a, b), (c, d)] * 2)
+    assert len(builds.references) >= 20 and [alive for ref in builds.references if (alive := ref())] == []
+    assert len(weights) == 10 and all(weight() is None for weight in weights)
+    # Each backend won twice and lost twice, so a leak is at least two tables, in fp16 on a GPU.
+    assert after - before < (0.5 if device == "cuda" else 1.5) * TABLE_BYTES

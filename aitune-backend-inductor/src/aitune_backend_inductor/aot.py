@@ -27,12 +27,12 @@ from aitune.plugin import (
     export_graph,
     stacked,
 )
-from aitune_backend_inductor.aot_job import PACKAGE, PROGRAM
+from aitune_backend_inductor.aliases import Unaliased
+from aitune_backend_inductor.aot_job import GUARD, PACKAGE, PROGRAM, TRACED_GUARD, read_switches
 from aitune_backend_inductor.rewrites import ON_CPU, REWRITES
 from aitune_backend_inductor.toolchain import DISTRIBUTION, missing_tool
 from aitune_backend_inductor.torch_private import open_package
 
-_GUARD = "shapes.json"
 _MIN_SECONDS = 25
 # A job copies the weights into the export, the package, the cache and the checkpoint, and holds them on the GPU twice.
 LARGE_BYTES = 2 << 30
@@ -59,7 +59,7 @@ class TorchInductorAotBackend(CompiledBackend):
     """Exports the module and compiles it with AOTInductor."""
 
     backend_id = "aitune.inductor_aot"
-    artifact_names = (PACKAGE, _GUARD)
+    artifact_names = (PACKAGE, GUARD)
 
     def __init__(self, config: TorchInductorAotBackendConfig | None = None, **options: Any) -> None:
         self.config: TorchInductorAotBackendConfig = checked_config(config, TorchInductorAotBackendConfig, options)
@@ -88,7 +88,7 @@ class TorchInductorAotBackend(CompiledBackend):
     ) -> Job:
         exported = export_graph(module, graph_spec, data)
         exported.save(cache_dir / PROGRAM)
-        exported.guard.save(cache_dir / _GUARD)
+        exported.guard.save(cache_dir / TRACED_GUARD)
         # By default, code takes its thread count, and the size of each thread's sums, from the host that compiles it.
         threads = {"cpp.threads": torch.get_num_threads(), "cpp.dynamic_threads": True} if device.type == "cpu" else {}
         settings = {"freezing": self.config.freezing, **threads, **(self.config.inductor_configs or {})}
@@ -96,19 +96,24 @@ class TorchInductorAotBackend(CompiledBackend):
         if isinstance(rewrites, bool):
             rewrites = () if not rewrites else tuple(REWRITES) if device.type == "cuda" else ON_CPU
         options = {"settings": encode_constant(settings), "rewrites": list(rewrites), "device": str(device)}
+        options["switches"] = encode_constant(read_switches())
         entry = "aitune_backend_inductor.aot_job:compile_program"
-        return Job(entry, cache_dir, (PROGRAM,), (PACKAGE,), options, str(device), exported.imports())
+        return Job(
+            entry, cache_dir, (PROGRAM, TRACED_GUARD), (PACKAGE, GUARD), options, str(device), exported.imports()
+        )
 
     def open_artifacts(self, folder: Path, device: torch.device) -> None:
-        self._guard, self._device = ShapeGuard.load(folder / _GUARD), device
+        self._guard, self._device = ShapeGuard.load(folder / GUARD), device
         self._run, self._lock = open_package(folder / PACKAGE, device), threading.Lock()
+        self._unaliased = Unaliased()
 
     def accepts_shapes(self, shapes: Shapes) -> bool:
         return self._guard.accepts(shapes)
 
     def run_flat(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         with self._lock:
-            return self._run(list(tensors))
+            outputs = self._run(list(tensors))
+        return self._unaliased(tensors, outputs)
 
     def describe(self) -> str:
         return describe_config(type(self).__name__, self.config)

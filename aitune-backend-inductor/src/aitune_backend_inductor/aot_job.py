@@ -2,24 +2,63 @@
 
 from __future__ import annotations
 
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from aitune.plugin import decode_constant
+from aitune.plugin import ShapeGuard, decode_constant
 from aitune_backend_inductor.rewrites import rewrite
 from aitune_backend_inductor.torch_private import allow_fused_convolutions, compile_package, compiling, open_package
 
 PROGRAM, PACKAGE = "exported.pt2", "model.pt2"
+TRACED_GUARD, GUARD = "traced.json", "shapes.json"
 # The host's code only launches kernels. Probing the CPU takes a compilation and a new process for each of its vector
 # extensions, and precompiling the header costs more than its one use saves.
 _ON_ACCELERATOR = {"cpp.vec_isa_ok": False, "aot_inductor.precompile_headers": False}
+# The code's library is never unloaded, so weights inside it would stay in memory for good.
+_WEIGHTS_APART = {
+    "aot_inductor.package_constants_in_so": False,
+    "aot_inductor.package_constants_on_disk_format": "binary_blob",
+}
+_ATTENTION = ("flash", "mem_efficient", "cudnn", "math")
 
 
-def compile_program(folder: Path, settings: Any, rewrites: list[str], device: str) -> None:
+def read_switches() -> dict[str, Any]:
+    """What an export leaves open and the compiler settles, by settings that a new process does not inherit."""
+    return {
+        "dtype": torch.get_default_dtype(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        **{name: getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _ATTENTION},
+    }
+
+
+def _set_switches(switches: dict[str, Any]) -> None:
+    torch.set_default_dtype(switches["dtype"])
+    torch.use_deterministic_algorithms(switches["deterministic"], warn_only=True)
+    for name in _ATTENTION:
+        getattr(torch.backends.cuda, f"enable_{name}_sdp")(switches[name])
+
+
+def _drop_empty_weights(package: Path) -> None:
+    """The loader maps the file of weights into memory, and fails if it is empty."""
+    with zipfile.ZipFile(package) as archive:
+        kept = [member for member in archive.infolist() if member.file_size or not member.filename.endswith(".blob")]
+        if len(kept) == len(archive.infolist()):
+            return
+        contents = {member.filename: archive.read(member) for member in kept}
+    with zipfile.ZipFile(package, "w") as archive:
+        for name, content in contents.items():
+            archive.writestr(name, content)
+
+
+def compile_program(folder: Path, settings: Any, rewrites: list[str], device: str, switches: Any) -> None:
+    _set_switches(decode_constant(switches))
     program, options = torch.export.load(folder / PROGRAM), decode_constant(settings)
     options = options if device == "cpu" else _ON_ACCELERATOR | options
+    if not options.keys() & {*_WEIGHTS_APART, "aot_inductor.force_mmap_weights"}:
+        options |= _WEIGHTS_APART
     example = list(program.example_inputs[0])
     with torch.no_grad(), compiling(options):
         if rewrites:
@@ -30,6 +69,8 @@ def compile_program(folder: Path, settings: Any, rewrites: list[str], device: st
             if counts.get("convolution_epilogues"):
                 allow_fused_convolutions()
         compile_package(program, folder / PACKAGE, options)
+        _drop_empty_weights(folder / PACKAGE)
+        ShapeGuard.load(folder / TRACED_GUARD).narrowed(program).save(folder / GUARD)
         # Run it here first: an illegal access would poison the user's process.
         open_package(folder / PACKAGE, torch.device(device))(example)
     if torch.cuda.is_initialized():

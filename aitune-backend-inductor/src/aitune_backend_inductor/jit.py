@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import types
 import weakref
@@ -30,6 +31,7 @@ from aitune.plugin import (
     encode_constant,
     stacked,
 )
+from aitune_backend_inductor.aliases import Unaliased
 from aitune_backend_inductor.toolchain import DISTRIBUTION, missing_tool
 from aitune_backend_inductor.torch_private import (
     compiling,
@@ -38,6 +40,7 @@ from aitune_backend_inductor.torch_private import (
     hint_dynamic,
     mode_options,
     never_compiling,
+    with_tensors,
 )
 
 MAX_COMPILES = 4
@@ -162,7 +165,11 @@ class TorchInductorJitBackend(Backend):
     def _runner(self, function: Callable[..., Any], device: torch.device) -> Runner:
         if self.config.autocast_enabled:
             function = autocasting(function, self._graph, device, self.config.autocast_dtype)
-        call = self._graph.caller(function)
+        compiled, unaliased = self._graph.caller(function), Unaliased()
+
+        def call(tensors: Sequence[torch.Tensor]) -> Any:
+            result = compiled(tensors)
+            return with_tensors(result, functools.partial(unaliased, tensors)) if unaliased.has_work else result
 
         def run(tensors: Sequence[torch.Tensor]) -> Any:
             # Compiled code is guarded on these modes and on the kind of tensor.

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+Flat = Callable[[list[torch.Tensor]], list[torch.Tensor]]
+
 _MANY_RECOMPILES = 1 << 16
 
 
@@ -77,13 +79,27 @@ def compile_package(program: torch.export.ExportedProgram, path: Path, options: 
     torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
 
 
-def open_package(path: Path, device: torch.device) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
+def open_package(path: Path, device: torch.device) -> Flat:
     """A compiled package as a function. `aoti_load_package` would import the compiler, and look for g++."""
     index = device.index if device.type == "cuda" else -1
     # Single-threaded, it records no CUDA events, and so can be captured in a graph.
-    loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, index)
-    run: Callable[[list[torch.Tensor]], list[torch.Tensor]] = loader.boxed_run
-    return run
+    with torch.cuda.device(index):  # the loader would leave its device as the current one
+        run: Flat = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, index).boxed_run
+
+    def on_its_device(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        with torch.cuda.device(index):  # it runs on the current device's stream
+            return run(tensors)
+
+    return on_its_device if device.type == "cuda" and torch.cuda.device_count() > 1 else run
+
+
+def with_tensors(result: Any, change: Flat) -> Any:
+    """`result` with its tensors replaced, in any container that torch knows."""
+    from torch.utils._pytree import tree_flatten, tree_unflatten
+
+    leaves, tree = tree_flatten(result)
+    changed = iter(change([leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]))
+    return tree_unflatten([next(changed) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves], tree)
 
 
 def schema_arguments(op: Any) -> list[tuple[str, Any]]:

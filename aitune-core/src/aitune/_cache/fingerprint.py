@@ -133,6 +133,14 @@ def _layers_key(module: torch.nn.Module, volatile: Container[tuple[str, str]] = 
     return digest([(name, classes[cls]) for name, cls in kinds.items()], plain)
 
 
+def _switches() -> tuple[Any, ...]:
+    cuda = torch.backends.cuda
+    attention = [getattr(cuda, f"{name}_sdp_enabled")() for name in ("flash", "mem_efficient", "cudnn", "math")]
+    # `get_float32_matmul_precision` raises once a program has set one of these.
+    products = cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    return (*products, *attention, str(torch.get_default_dtype()), torch.are_deterministic_algorithms_enabled())
+
+
 def graph_key(
     module: torch.nn.Module, graph: GraphSpec, data: list[Sample], device: torch.device, operators: str
 ) -> str:
@@ -146,7 +154,6 @@ def graph_key(
         spec: Any = encode_graph(graph)
     except TypeError:
         spec = repr(graph)
-    switches = (torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled())
     return digest(
         _layers_key(module),
         weights,
@@ -154,6 +161,6 @@ def graph_key(
         spec,
         sorted(shapes_of(graph.tensors(sample)) for sample in data),
         describe_host(device),
-        switches,
+        _switches(),
         shutil.which(os.environ.get("CXX", "g++")),
     )
