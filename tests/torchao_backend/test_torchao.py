@@ -195,7 +195,7 @@ def test_fp8_compiles_ahead_of_time(dtype):
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs fp8")
     model, steps = layers(256, 2).cuda(), [Precision(dtype), Quantize("fp8dq", exportable=True)]
-    backend = CudaGraphs(Transformed(TorchInductorAotBackend(freezing=True), steps))
+    backend = CudaGraphs(Transformed(TorchInductorAotBackend(freezing=True, rewrites=True), steps))
     wrapper = tuned(model, torch.randn(2, 32, 256).cuda(), backend, tolerance=0.1)
     assert trial(wrapper).notes[0].startswith("fp8dq on 2 of 2 layers") and trial(wrapper).error > 1e-2
     ait.save(wrapper, "fp8.ait")

@@ -111,7 +111,7 @@ class TorchAOBackend(Transformed):
         if name == "fp8dq" and inductor and not inductor.why_unavailable(target.device):
             # First, since it compiles beside the other candidates and loads without a compiler.
             steps = [*map(Precision, lower[:1]), Quantize(name, min_features=features, exportable=True)]
-            stacks.insert(0, CudaGraphs(Transformed(inductor(freezing=True), steps), required=False))
+            stacks.insert(0, CudaGraphs(Transformed(inductor(freezing=True, rewrites=True), steps), required=False))
         return [Candidate(stack, 60 - rank, "torchao", min_seconds=30) for rank, stack in enumerate(stacks)]
 
     # Quantising and `torch.compile` both happen in this process.

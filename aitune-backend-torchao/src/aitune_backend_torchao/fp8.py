@@ -23,7 +23,7 @@ class Fp8Linear(nn.Module):
         super().__init__()
         self.training, self.bias = layer.training, layer.bias
         self.in_features, self.out_features = layer.in_features, layer.out_features
-        self.register_buffer("data", layer.weight.qdata.detach())
+        self.register_buffer("data", layer.weight.qdata.detach().contiguous())
         self.register_buffer("scale", layer.weight.scale.detach().float().reshape(1, -1))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -31,7 +31,8 @@ class Fp8Linear(nn.Module):
         peak = rows.abs().amax((0, 1) if self.scale.numel() == 1 else 1, keepdim=True)
         scale = peak.clamp(min=1e-12) / _LARGEST
         narrow = (rows / scale).clamp(-_LARGEST, _LARGEST).to(_FP8)
-        product = scaled_product(narrow, self.data.t(), scale, self.scale, x.dtype)
-        # Added here, the bias fuses with what follows.
-        product = product if self.bias is None else product + self.bias
+        # The kernel adds a bias for free, but not to a result in fp32.
+        inside = self.bias is not None and self.bias.dtype == x.dtype != torch.float32
+        product = scaled_product(narrow, self.data.t(), scale, self.scale, self.bias if inside else None, x.dtype)
+        product = product if inside or self.bias is None else product + self.bias
         return product.reshape(*x.shape[:-1], self.out_features)

@@ -6,7 +6,12 @@ import torch
 
 
 def scaled_product(
-    left: torch.Tensor, right: torch.Tensor, left_scale: torch.Tensor, right_scale: torch.Tensor, dtype: torch.dtype
+    left: torch.Tensor,
+    right: torch.Tensor,
+    left_scale: torch.Tensor,
+    right_scale: torch.Tensor,
+    bias: torch.Tensor | None,
+    dtype: torch.dtype,
 ) -> torch.Tensor:
     """The product of two fp8 matrices, as torchao computes it by default."""
-    return torch._scaled_mm(left, right, left_scale, right_scale, out_dtype=dtype, use_fast_accum=True)
+    return torch._scaled_mm(left, right, left_scale, right_scale, bias, out_dtype=dtype, use_fast_accum=True)
