@@ -32,7 +32,7 @@ def _ready(call: Callable[[], Any], expected: Any, start: float, **facts: Any) -
     for _ in range(3):  # CUDA graph trees record on the third call
         timed(call)
     facts = {"first_answer_s": first, "build_s": time.perf_counter() - start, **facts}
-    return Contestant(call, {**facts, "error": error_of(expected, call())}, {"kernels": lambda: _kernels(call)})
+    return Contestant(call, {**facts, "error": error_of(expected, call())}, {"kernels": lambda: kernels(call)})
 
 
 def eager(model: str, batch: int, device: str) -> Contestant:
@@ -50,7 +50,7 @@ def compiled(
     if half:  # the inputs too, outside the timing
         module.half()
         inputs = {name: x.half() if x.is_floating_point() else x for name, x in inputs.items()}
-    torch._inductor.config.freezing = freezing
+    torch._inductor.config.freezing, torch.backends.cudnn.benchmark = freezing, True
     fast = torch.compile(module, mode=mode)
     if mode is None:
         return _ready(lambda: fast(**inputs), expected, start)
@@ -114,8 +114,8 @@ def _tune_again(module: torch.nn.Module, samples: Any, inputs: Any, batch: int, 
     """Verify, measure and choose afresh, and time the result independently. The compiled code is reused."""
     fast = ait.optimize(module, samples, time_budget_s=301 + run)  # another budget has no cached verdict
     report = ait.get_report(fast)
-    turns = [[statistics.median(turn(lambda f=f: f(**inputs), 0.05)) for f in (module, fast)] for _ in range(5)]
-    eager_ms, tuned_ms = map(statistics.median, zip(*turns, strict=True))
+    count = 7 if next(module.parameters()).is_cuda else 41  # a CPU's speed wavers from second to second
+    turns = [[statistics.median(turn(lambda f=f: f(**inputs), 0.03)) for f in (module, fast)] for _ in range(count)]
     winner = winner_at(report, batch)
     latencies = {
         t.candidate: t.latency_ms[batch] for _, g in report.graphs() for t in g.trials if batch in t.latency_ms
@@ -123,12 +123,12 @@ def _tune_again(module: torch.nn.Module, samples: Any, inputs: Any, batch: int, 
     return {
         "winner": winner.candidate,
         "reported_speedup": winner.speedup[batch],
-        "timed_speedup": eager_ms / tuned_ms,
+        "timed_speedup": statistics.median(eager_ms / tuned_ms for eager_ms, tuned_ms in turns),
         "latencies": latencies,
     }
 
 
-def _kernels(call: Callable[[], Any]) -> dict[str, float]:
+def kernels(call: Callable[[], Any]) -> dict[str, float]:
     """Microseconds of one call on the GPU, by kernel, the longest first."""
     one_at_a_time = filelock.FileLock(f"{tempfile.gettempdir()}/aitune-benchmark-{os.getppid()}.lock")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile, one_at_a_time:

@@ -29,16 +29,18 @@ def gpu(folder: Path) -> list[Entry]:
     for model in ("ResNet-50", "BERT-base", "ViT-B/16"):
         for batch in (1, 32):
             entry, path = _entries(model, batch, "cuda"), str(folder / f"{len(entries)}.ait")
+            cache = str(folder / f"cache-{len(entries)}")
             entries += [
                 entry(EAGER, "eager", 0, ("flops",)),
                 entry(QUICK, "optimized", 0, time_budget_s=10),
-                entry(OURS, "optimized", 1, ("kernels",), save_to=path),
+                entry(OURS, "optimized", 1, ("kernels",), save_to=path, cache=cache),
                 entry(LOADED, "loaded", 2, path=path),
                 entry(A[0], "compiled", 1, mode=None),
                 entry(A[1], "compiled", 3, mode="reduce-overhead"),
                 entry(B[0], "compiled", 3, mode="reduce-overhead", half=True),
                 entry(B[1], "compiled", 3, mode="max-autotune", half=True),
             ]
+    entries.append(entry(AGAIN, "retuned", 2, ("repeats",), cache=cache))  # of the last case
     return entries
 
 

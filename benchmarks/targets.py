@@ -74,19 +74,26 @@ def _gpu(cases: dict[str, Case]) -> Iterator[Row]:
     yield Row("From `ait.load` to an answer, against a cold `torch.compile` (the worst)", max(loading), 0.2, 0.05, True)
     held = [_own_mb(case, OURS) / _own_mb(case, LOADED) for case in cases.values()]
     yield Row("GPU memory held after tuning, against the winner loaded alone (the worst)", max(held), 1.1, None, True)
+    yield from _choice(cases, "GPU")
 
 
-def _choice(cases: dict[str, Case]) -> Iterator[Row]:
+def _choice(cases: dict[str, Case], device: str = "CPU") -> Iterator[Row]:
     for runs in (case[AGAIN]["repeats"] for case in cases.values() if AGAIN in case):
         names = set.intersection(*(set(run["latencies"]) for run in runs))
         typical = {name: statistics.median(run["latencies"][name] for run in runs) for name in names}
         regret = max(typical[run["winner"]] / min(typical.values()) for run in runs)
         yield Row(
-            "Five tunings: the winner's latency against the best candidate's (the worst)", regret, 1.03, None, True
+            f"Five {device} tunings: the winner's latency against the best candidate's (the worst)",
+            regret,
+            1.03,
+            None,
+            True,
         )
         drift = [run["reported_speedup"] / run["timed_speedup"] for run in runs]
         worst = max(max(ratio, 1 / ratio) for ratio in drift)
-        yield Row("Five tunings: reported and independent speed-up, larger over smaller", worst, 1.1, None, True)
+        yield Row(
+            f"Five {device} tunings: reported and independent speed-up, larger over smaller", worst, 1.1, None, True
+        )
 
 
 def _workloads(cases: dict[str, Case]) -> Iterator[Row]:

@@ -12,7 +12,7 @@ import torch
 
 import aitune.torch as ait
 from benchmarks.arena import Entry
-from benchmarks.forward import error_of
+from benchmarks.forward import error_of, kernels
 from benchmarks.worker import Contestant, timed
 
 OURS, FP8, EAGER = "AITune", "AITune, fp8 admitted", "eager"
@@ -41,11 +41,11 @@ BATCHES, BATCH_SIZES, LENGTHS = 1000, (4, 8, 16), (8, 128)
 def suite(folder: Path) -> list[Entry]:
     """All build side by side."""
     return [
-        Entry(GENERATION, OURS, "workloads:generation", {"way": "ours"}),
+        Entry(GENERATION, OURS, "workloads:generation", {"way": "ours"}, extras=("kernels",)),
         Entry(GENERATION, EAGER, "workloads:generation", {"way": "eager"}),
         Entry(GENERATION, "static cache, compiled by transformers", "workloads:generation", {"way": "static"}),
-        Entry(DIFFUSION, OURS, "workloads:diffusion", {"way": "ours"}),
-        Entry(DIFFUSION, FP8, "workloads:diffusion", {"way": "ours", "tolerance": FP8_TOLERANCE}),
+        Entry(DIFFUSION, OURS, "workloads:diffusion", {"way": "ours"}, extras=("kernels",)),
+        Entry(DIFFUSION, FP8, "workloads:diffusion", {"way": "ours", "tolerance": FP8_TOLERANCE}, extras=("kernels",)),
         Entry(DIFFUSION, EAGER, "workloads:diffusion", {"way": "eager"}),
         Entry(DIFFUSION, "torch.compile", "workloads:diffusion", {"way": "default"}),
         Entry(DIFFUSION, "torch.compile, reduce-overhead", "workloads:diffusion", {"way": "reduce-overhead"}),
@@ -66,7 +66,7 @@ def _ready(call: Callable[[], Any], start: float, error: Callable[[], float], tu
         facts["winners"] = {module.name: [t.candidate for t in graph.selected] for module, graph in report.graphs()}
         facts["tuning_s"] = report.seconds
         facts["stats"] = ait.stats(tuned)
-    return Contestant(call, facts)
+    return Contestant(call, facts, {"kernels": lambda: kernels(call)})
 
 
 def generation(way: str, **tune_options: Any) -> Contestant:
