@@ -3,13 +3,13 @@
 import contextlib
 import importlib
 import json
-import threading
 
 import pytest
 import torch
 
 import aitune
 import aitune.torch as ait
+from aitune._base.output import _redirecting
 from aitune.plugin import Tolerance, plugin_manager
 from support import served
 
@@ -17,12 +17,11 @@ from support import served
 class JobsHere:
     """Runs compile jobs in the test's process, which spares each one the import of torch and the exporter."""
 
-    _turn = threading.Lock()
-
     @aitune.hookimpl
     def aitune_run_job(self, job):
         module, _, function = job.entry.partition(":")
-        with self._turn, pytest.MonkeyPatch.context() as patch:
+        # Exporters patch torch, so a job waits for other jobs, and for any step of the tuning, which holds this lock.
+        with _redirecting, pytest.MonkeyPatch.context() as patch:
             patch.chdir(job.folder)  # as in a child
             getattr(importlib.import_module(module), function)(job.folder, **json.loads(json.dumps(job.options)))
         return True

@@ -13,7 +13,7 @@ from aitune.errors import BackendUnavailableError
 from aitune.plugin import CudaGraphs, Precision, Transformed
 from aitune.torch.backend import TorchEagerBackend
 from aitune.torch.tune_strategy import FirstWinsStrategy
-from support import Function, mlp, served, small_bert, tokens, trials, tuned
+from support import Function, forced, mlp, served, small_bert, tokens, trials, tuned
 
 
 def test_replay_on_a_cpu_says_what_it_needs():
@@ -148,3 +148,24 @@ def test_fp16_replay_returns_the_original_types_and_frees_its_memory():
         gc.collect()
         held.append(torch.cuda.memory_allocated())
     assert held[-1] <= held[1]
+
+
+@pytest.mark.gpu
+def test_tuning_keeps_graphs_only_for_the_shapes_that_it_expects():
+    def held(batch_sizes, **options):
+        gc.collect()
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved()
+        fast = ait.Module(Wide().cuda(), strategy=forced(CudaGraphs(TorchEagerBackend())), **options)
+        ait.tune(fast, torch.randn(2, 8, device="cuda"), batch_sizes=batch_sizes)
+        fast(torch.randn(2, 8, device="cuda"))
+        assert served(fast) == (1, 0)
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved() - before
+
+    class Wide(torch.nn.Module):
+        def forward(self, x):
+            return x[..., None].repeat(1, 1, 1 << 18).sin().mean(-1)
+
+    # The top of this range is verified, and needs a gigabyte.
+    assert held([2], dynamic_shapes={"x": (ait.BatchDim("batch", min=1, max=64), 8)}) < held([2]) + 2e8

@@ -8,7 +8,7 @@ import torch
 
 import aitune.torch as ait
 from aitune.torch.tune_strategy import FastestStrategy
-from support import ROOT, Snapshot, graphs, mlp, served, trials, tuned
+from support import ROOT, Clock, Costly, Paced, Snapshot, graphs, mlp, served, trials, tuned
 
 
 @pytest.fixture(scope="module")
@@ -89,5 +89,25 @@ def test_losers_are_let_go_and_running_out_of_memory_costs_one_candidate():
     fast = ait.optimize(mlp(), torch.randn(2, 8), strategy=strategy, batch_sizes=[2])
     # Beside the one being built, only the best so far is held.
     assert alive == [0, 0, 0, 1, 1, 1] and trials(fast)["huge"].status == "failed"
+    fast(torch.randn(2, 8))
+    assert served(fast) == (1, 0)
+
+
+@pytest.mark.parametrize("costs", [(1, 2), (2, 1)])
+def test_room_for_one_candidate_at_a_time_is_enough(costs):
+    clock, built = Clock(), weakref.WeakSet()
+
+    class Large(Paced):
+        def build(self, *args):
+            gc.collect()
+            if built:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            built.add(self)
+            return self
+
+    backends = [Large(f"{cost} ms", clock, lambda _, cost=cost: cost) for cost in costs]
+    strategy = FastestStrategy(backends, profiling_config=clock.config())
+    fast = ait.optimize(Costly(clock, lambda _: 5), torch.randn(2, 8), strategy=strategy)
+    assert {name: trial.status for name, trial in trials(fast).items()} == {"1 ms": "selected", "2 ms": "slower"}
     fast(torch.randn(2, 8))
     assert served(fast) == (1, 0)

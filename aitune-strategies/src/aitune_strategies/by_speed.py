@@ -13,6 +13,8 @@ from aitune_strategies.base import ContestStrategy
 class FastestStrategy(ContestStrategy):
     """The fastest at each batch size, which may be a different one for each. This is the default."""
 
+    races_all = True
+
     def _choose(self, contest: Contest) -> Backend:
         return contest.award(contest.race(self.backends))
 
@@ -20,7 +22,7 @@ class FastestStrategy(ContestStrategy):
 class MaxThroughputStrategy(ContestStrategy):
     """The backend with the highest throughput at any batch size."""
 
-    searches_max_batch_size = True
+    races_all = searches_max_batch_size = True
 
     def _choose(self, contest: Contest) -> Backend:
         gains = [result for result in contest.race(self.backends) if result.beats_eager]
@@ -29,6 +31,8 @@ class MaxThroughputStrategy(ContestStrategy):
 
 class MinLatencyStrategy(ContestStrategy):
     """The backend with the lowest latency at any batch size."""
+
+    races_all = True
 
     def _choose(self, contest: Contest) -> Backend:
         gains = [result for result in contest.race(self.backends) if result.beats_eager]
@@ -41,7 +45,7 @@ class LatencyBudgetStrategy(ContestStrategy):
     Raises `LatencyBudgetError` if no candidate fits, even if eager would.
     """
 
-    searches_max_batch_size = raises_on_failure = True
+    races_all = searches_max_batch_size = raises_on_failure = True
 
     def __init__(self, latency_budget_ms: float, backends: Sequence[Backend] | None = None, **kwargs: Any) -> None:
         if not latency_budget_ms > 0:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import itertools
 import platform
 import re
@@ -95,3 +96,10 @@ def describe_host(device: torch.device) -> dict[str, Any]:
             **plugins.versions,
         },
     }
+
+
+def release_memory(device: torch.device) -> None:
+    """Give a GPU's memory back: compiled code allocates beside torch's cache, and cannot reuse it."""
+    if device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -10,7 +10,8 @@ import torch
 
 from aitune._base.files import Artifact
 from aitune._build.backend import Backend, FlatBackend
-from aitune._jobs.job import DONE_FILE, Job, is_done, run_jobs
+from aitune._jobs.job import DONE_FILE, Job, is_done
+from aitune._jobs.pool import run_jobs
 from aitune._record.graph import GraphSpec, Sample
 from aitune.errors import BackendUnavailableError
 

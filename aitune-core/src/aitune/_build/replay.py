@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import attrs
 import torch
 
+from aitune._base.host import release_memory
 from aitune._base.text import summary
 from aitune._base.torch_private import borrowed, raw_stream
 from aitune._build.backend import Backend, FlatBackend, Requirements
@@ -101,12 +103,28 @@ class CudaGraphs(FlatBackend):
             raise BackendUnavailableError("CUDA graphs need all inputs and outputs on one CUDA device")
         self.graph_spec, self._inner = graph_spec, runner_of(self.backend, graph_spec)
         self.shares_weights = self.backend.shares_weights
-        self._captures: dict[Any, _Capture | None] = {}
-        self._buffers: dict[tuple[int, int], torch.Tensor] = {}
-        self._pool, self._lock = torch.cuda.graph_pool_handle(), threading.Lock()
+        self._lock = threading.Lock()
+        self._start_afresh()
         self._stream = torch.cuda.current_stream(self._device)
         self._stream_handle = self._stream.cuda_stream
         self._turns = CaptureTurns()
+
+    def _start_afresh(self) -> None:
+        self._captures: dict[Any, _Capture | None] = {}
+        self._buffers: dict[tuple[int, int], torch.Tensor] = {}
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def _keep_only(self, samples: Sequence[Sequence[torch.Tensor]]) -> None:
+        """A pool never shrinks, so what stays is captured again, the largest first, in a new one."""
+        keyed = {tuple([tensor.shape for tensor in tensors]): tensors for tensors in samples}
+        kept = [key for key in keyed if self._captures.get(key)]
+        if len(kept) < len(self._captures) and self._turns.is_alone():
+            with self._lock:
+                self._start_afresh()
+                release_memory(self._device)
+                for key in sorted(kept, key=lambda key: -sum(map(math.prod, key))):
+                    self._first_use(key, keyed[key])
+            release_memory(self._device)
 
     def _direct(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         result = self._inner([tensor.contiguous() for tensor in tensors])
@@ -178,3 +196,11 @@ class CudaGraphs(FlatBackend):
 
     def host_requirements(self) -> Requirements:
         return self.backend.host_requirements()
+
+
+def keep_captures(backend: object, samples: Sequence[Sequence[torch.Tensor]]) -> None:
+    """Anywhere in a stack of wrappers, free the CUDA graphs of all shapes but those of `samples`."""
+    if isinstance(backend, CudaGraphs):
+        backend._keep_only(samples)
+    elif isinstance(backend, Backend):
+        keep_captures(getattr(backend, "backend", None), samples)

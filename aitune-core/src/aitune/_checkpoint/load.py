@@ -186,7 +186,7 @@ def _activate(plan: _Planned, module: torch.nn.Module, folder: Path, allow_untun
 
 def _warm(graph: TunedGraph, device: torch.device) -> None:
     """Load kernels and capture CUDA graphs now, so that the first request does not."""
-    for shapes in graph.typical:
+    for shapes in sorted(graph.typical, reverse=True):  # the largest first, so that the rest fit in its memory
         route = graph.route(shapes)
         if route and route.active and route.active.backend.accepts_shapes(shapes):
             try:

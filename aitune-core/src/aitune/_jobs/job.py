@@ -1,28 +1,20 @@
-"""A compile job, and running several side by side."""
+"""A compile job, and running one."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import os
 import threading
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 import attrs
-import psutil
 
 from aitune._base.files import file_sha256
-from aitune._base.output import echo
 from aitune._base.plugins import plugin_manager
 from aitune.errors import JobError
 
-# A compiler holds the weights several times over, beside torch itself.
-_BASE_MEMORY = 3 << 30
-_MEMORY_PER_INPUT_BYTE = 5
 DONE_FILE = "job.done"
 
 
@@ -54,7 +46,7 @@ class Outcome:
     error: BaseException | None = None
 
 
-def _run(job: Job, cancelled: threading.Event, deadline: float, timeout_s: float | None) -> Outcome:
+def run_job(job: Job, cancelled: threading.Event, deadline: float, timeout_s: float | None) -> Outcome:
     start = time.monotonic()
     limit = min(deadline - start, timeout_s or threading.TIMEOUT_MAX, threading.TIMEOUT_MAX)
     timer = threading.Timer(limit, cancelled.set)
@@ -65,8 +57,7 @@ def _run(job: Job, cancelled: threading.Event, deadline: float, timeout_s: float
         if limit <= 0 or cancelled.is_set():
             cancelled.set()
             raise JobError("the job was never started")
-        with echo(job.log_file):
-            plugin_manager().hook.aitune_run_job(job=job, cancelled=cancelled)
+        plugin_manager().hook.aitune_run_job(job=job, cancelled=cancelled)
         if missing := [name for name in job.outputs if not (job.folder / name).exists()]:
             raise JobError(f"the job ended without writing {missing[0]}")
         hashes = {name: file_sha256(job.folder / name) for name in job.outputs}
@@ -90,29 +81,3 @@ def is_done(folder: Path) -> bool:
         return all(file_sha256(folder / name) == digest for name, digest in hashes.items())
     except (OSError, ValueError, AttributeError):
         return False
-
-
-def capacity() -> int:
-    """How many jobs the cores can carry at once."""
-    if wanted := os.environ.get("AITUNE_MAX_JOBS"):
-        return max(1, int(wanted))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(min(cores, 2), cores // 4)
-
-
-def run_jobs(jobs: Sequence[Job], deadline: float = float("inf"), timeout_s: float | None = None) -> list[Outcome]:
-    """Run `jobs`, as many at once as cores and memory allow. None is left running, even on Ctrl-C."""
-    if not jobs:
-        return []
-    largest = max(sum((job.folder / name).stat().st_size for name in job.inputs) for job in jobs)
-    fitting = psutil.virtual_memory().available // (_BASE_MEMORY + _MEMORY_PER_INPUT_BYTE * largest)
-    flags = [threading.Event() for _ in jobs]
-    with ThreadPoolExecutor(max(1, min(capacity(), fitting)), "aitune-job") as pool:
-        try:
-            futures = [pool.submit(_run, job, flag, deadline, timeout_s) for job, flag in zip(jobs, flags, strict=True)]
-            while wait(futures, timeout=0.2).not_done:  # in short waits, which a signal can interrupt
-                pass
-            return [future.result() for future in futures]
-        finally:
-            for flag in flags:
-                flag.set()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-
 import psutil
 import torch
 
@@ -20,10 +18,3 @@ class MemoryMeter:
     def peak(self) -> int:
         now = torch.cuda.max_memory_allocated(self._device) if self._device else psutil.Process().memory_info().rss
         return max(0, now - self._start)
-
-
-def release_memory(device: torch.device) -> None:
-    """Give a GPU's memory back: compiled code allocates beside torch's cache, and cannot reuse it."""
-    if device.type == "cuda":
-        gc.collect()
-        torch.cuda.empty_cache()

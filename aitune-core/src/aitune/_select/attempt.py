@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import logging
+import re
 import shutil
 import signal
 import threading
@@ -47,7 +48,7 @@ def active_tolerance() -> Tolerance:
     return _tolerance.get(Tolerance())
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Subject:
     """What all candidates for one graph share."""
 
@@ -97,6 +98,15 @@ class Attempt:
             self.end("timed out", str(error))
         else:
             self.end("failed", summary(error))
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        # Compiled code and jobs report it only in words.
+        return self.error is not None and bool(re.search(r"OutOfMemory|out of memory", repr(self.error)))
+
+    def reopen(self) -> None:
+        self.update(status="slower", reason="")
+        self.error, self.ended = None, False
 
     @contextlib.contextmanager
     def step(self, name: str) -> Iterator[None]:

@@ -13,11 +13,11 @@ import attrs
 import torch
 
 from aitune._base.events import Event, emit, phase
+from aitune._base.host import release_memory
 from aitune._base.text import printable
 from aitune._build.backend import Backend, Candidate, Target
 from aitune._cache.fingerprint import graph_key
 from aitune._dispatch.routes import Route, TunedGraph
-from aitune._measure.memory import release_memory
 from aitune._record.graph import GraphSpec, Sample
 from aitune._record.state import ModuleState
 from aitune._report.report import GraphReport
@@ -26,7 +26,7 @@ from aitune._select.attempt import Attempt, Subject
 from aitune._select.candidates import checked_backends, collect_offers
 from aitune._select.choice import ByBatchSize, Original
 from aitune._select.rules import Rules, Terms
-from aitune._select.schedule import ready_to_build
+from aitune._select.schedule import Upcoming, prepare, ready_to_build
 from aitune._select.standings import Result, measure, result_of
 from aitune._verify.reference import Reference
 
@@ -64,6 +64,8 @@ class Contest:
         self._sizes = list(graph.batch_sizes)
         self._attempts: list[Attempt] = []
         self._declined: list[Trial] = []
+        self._early: tuple[Sequence[Backend] | None, list[Attempt]] | None = None
+        self._upcoming: Sequence[Upcoming] = ()
         self._awarded: tuple[Backend, TunedGraph] | None = None
 
     @functools.cached_property
@@ -79,15 +81,17 @@ class Contest:
     def race(self, backends: Sequence[Backend] | None = None) -> list[Result]:
         """Try all of `backends`, or all that the plugins offer. Returns the fastest result at each batch size."""
         leaders: dict[int, Attempt] = {}
-        attempts = self._enter(backends)
-        for attempt in ready_to_build(attempts, ahead=True):
+        early, self._early = self._early, None
+        attempts = early[1] if early and early[0] is backends else self._candidates(backends)
+        self._attempts += attempts
+        for attempt in ready_to_build(attempts, ahead=True, upcoming=self._upcoming):
             leaders.update(dict.fromkeys(self._finish(attempt, leaders), attempt))
             self._release([other for other in attempts if other not in leaders.values()])
         return [result_of(attempt, size) for size, attempt in sorted(leaders.items())]
 
     def in_turn(self, backends: Sequence[Backend] | None = None) -> Iterator[list[Result]]:
         """Try one at a time, for as long as the caller asks. Yields each one's results: none if it failed."""
-        attempts = self._enter(backends)
+        self._attempts += (attempts := self._candidates(backends))
         for attempt in attempts:
             attempt.update(status="skipped", reason="an earlier candidate was selected")
         for attempt in ready_to_build(attempts, ahead=False):
@@ -104,14 +108,11 @@ class Contest:
     def award(self, results: Iterable[Result]) -> Backend:
         """Each result's candidate serves its batch size, if it beat eager there. The original serves the rest."""
         winners = {result.batch_size: result._attempt for result in results if result.beats_eager}
-        for attempt in dict.fromkeys(winners.values()):
-            if attempt.route is None:  # let go earlier, when it led nowhere
-                attempt.prepared = False
-                for again in ready_to_build([attempt], ahead=False):
-                    if not again.ended:
-                        again.build(self._rules.check_correctness)
-        winners = {size: attempt for size, attempt in winners.items() if attempt.route}
         self._release([attempt for attempt in self._attempts if attempt not in winners.values()])
+        for attempt in dict.fromkeys(winners.values()):
+            if attempt.route is None:  # let go earlier, when it led nowhere or its memory was needed
+                self._build_again(attempt)
+        winners = {size: attempt for size, attempt in winners.items() if attempt.route}
         for attempt in (attempt for attempt in self._attempts if attempt.correct):
             serves = sorted(size for size, winner in winners.items() if winner is attempt)
             reason = self._standing(attempt, serves, winners)
@@ -130,7 +131,17 @@ class Contest:
         self._report.latency_ms = best.latency_ms if best.beats_eager else eager_ms
         return self.award(result_of(best._attempt, size) for size in best.trial.latency_ms)
 
-    def _enter(self, backends: Sequence[Backend] | None, built: bool = False) -> list[Attempt]:
+    def _before_its_turn(self, backends: Sequence[Backend] | None) -> list[Attempt]:
+        """The attempts that `race(backends)` will take over, so that their jobs can run now."""
+        self._early = self._early or (backends, self._candidates(backends))
+        return self._early[1]
+
+    def _take_turn(self, terms: Terms, upcoming: Sequence[Upcoming]) -> None:
+        self._terms, self._upcoming = terms, upcoming
+        if "_subject" in vars(self):
+            self._subject.terms = terms
+
+    def _candidates(self, backends: Sequence[Backend] | None, built: bool = False) -> list[Attempt]:
         named = checked_backends(backends)
         if named is None:
             offers = collect_offers(
@@ -141,8 +152,12 @@ class Contest:
         if (rewrite := self._terms.rewrite) and not built:
             candidates = [attrs.evolve(candidate, backend=rewrite(candidate.backend)) for candidate in candidates]
         start = len(self._attempts)
-        self._attempts += [Attempt(self._subject, c, bool(named), start + i) for i, c in enumerate(candidates)]
-        return self._attempts[start:]
+        return [Attempt(self._subject, c, bool(named), start + i) for i, c in enumerate(candidates)]
+
+    def _build_again(self, attempt: Attempt) -> None:
+        prepare(attempt)
+        if not attempt.ended:
+            attempt.build(self._rules.check_correctness)
 
     def _finish(self, attempt: Attempt, leaders: dict[int, Attempt]) -> list[int]:
         won = []
@@ -150,6 +165,10 @@ class Contest:
             attempt.update(status="slower", reason="")
             if attempt.route is None:
                 attempt.build(self._rules.check_correctness)
+        if attempt.ran_out_of_memory and any(leader.route for leader in leaders.values()):
+            attempt.reopen()
+            self._release(list(leaders.values()))
+            self._build_again(attempt)
         if not attempt.ended:
             with attempt.step("measure"):
                 won = measure(attempt, leaders, self._rules)
@@ -209,7 +228,8 @@ class Contest:
                 logger.warning(
                     printable(f"{earlier.description} no longer serves its first graph: {earlier.why_retired}.")
                 )
-            (attempt,) = self._enter([backend], built=True)
+            (attempt,) = self._candidates([backend], built=True)
+            self._attempts.append(attempt)
             attempt.backend = backend
             attempt.verify(self._rules.check_correctness)
             if attempt.route:

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
+from aitune._base.host import release_memory
 from aitune._base.output import control_output
 from aitune._build.backend import Backend
 from aitune._build.registry import build_backend, runner_of
-from aitune._measure.memory import release_memory
 from aitune._measure.profiling import ProfilingConfig
 from aitune._measure.timing import race
 from aitune._record.graph import GraphSpec, Sample, resized, shapes_of

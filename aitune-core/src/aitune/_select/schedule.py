@@ -2,33 +2,83 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 
 from aitune._base.events import phase
 from aitune._build.backend import Backend
 from aitune._build.precision import Precision
-from aitune._jobs.job import Job, capacity, run_jobs
+from aitune._jobs.job import Outcome
+from aitune._jobs.pool import JobPool, capacity
+from aitune._record.calls import inference
 from aitune._select.attempt import Attempt
 
 # Left for loading, verifying and measuring what the jobs produce.
 _RESERVE_S, _RESERVE_SHARE = 10.0, 0.1
+# Of the time that is left when a graph's own jobs end. The rest is for its stand-bys.
+_WAIT_FOR_OTHERS = 0.5
+
+Upcoming = Callable[[], Sequence[Attempt]]
+"""The candidates of a graph whose turn is still to come."""
+_Started = list[tuple[Attempt, Future[Outcome]]]
 
 
-def ready_to_build(attempts: Sequence[Attempt], ahead: bool) -> Iterator[Attempt]:
+def ready_to_build(attempts: Sequence[Attempt], ahead: bool, upcoming: Sequence[Upcoming] = ()) -> Iterator[Attempt]:
     """Each attempt once its jobs are done, or once it has ended. The caller finishes one before asking for the next.
 
-    With `ahead`, a candidate that has jobs takes those of later candidates along.
+    With `ahead`, a candidate that has jobs takes those of later candidates along, and of `upcoming` graphs too.
     """
     for index, attempt in enumerate(attempts):
         if not attempt.prepared and not _ruled_out(attempt, attempts[:index]):
-            jobs = [(attempt, job) for job in attempt.prepare()]
-            for offset, later in enumerate(attempts[index + 1 :] if jobs and ahead else (), index + 1):
-                if len(jobs) < 2 * capacity() and _is_due(later, attempts[:offset]):
-                    jobs += [(later, job) for job in later.prepare()]
-            _compile(jobs)
+            prepare(attempt, attempts if ahead else (), upcoming)
         elif not attempt.ended and not attempt.trial.seconds.get("compile"):
             _ruled_out(attempt, attempts[:index])  # prepared ahead, but its build in this process is still to come
         yield attempt
+
+
+def prepare(attempt: Attempt, rivals: Sequence[Attempt] = (), upcoming: Sequence[Upcoming] = ()) -> None:
+    """Run `attempt`'s jobs, if it has any. Meanwhile this process is free to export for others."""
+    subject, terms = attempt.subject, attempt.subject.terms
+    deadline = terms.deadline - min(_RESERVE_S, _RESERVE_SHARE * terms.seconds_left())
+    with JobPool(deadline, terms.build_timeout_s) as pool:
+        if not (own := _start(pool, attempt)):
+            return
+        own += _start_due(pool, rivals, lambda: pool.unfinished < 2 * capacity())
+
+        def spare_cores() -> bool:
+            return pool.unfinished < capacity() and not all(future.done() for _, future in own)
+
+        others: _Started = []
+        for candidates in upcoming:
+            others += _start_due(pool, candidates(), spare_cores) if spare_cores() else []
+        with phase("compile", subject.name, subject.graph.name, _names(own)):
+            _finish(pool, own, terms.deadline)
+            _finish(pool, others, time.monotonic() + _WAIT_FOR_OTHERS * terms.seconds_left())
+
+
+def _start(pool: JobPool, attempt: Attempt) -> _Started:
+    with inference(attempt.subject.graph.autocast):
+        return [(attempt, pool.start(job)) for job in attempt.prepare()]
+
+
+def _start_due(pool: JobPool, attempts: Sequence[Attempt], has_room: Callable[[], bool]) -> _Started:
+    started: _Started = []
+    for index, attempt in enumerate(attempts):
+        if has_room() and _is_due(attempt, attempts[:index]):
+            started += _start(pool, attempt)
+    return started
+
+
+def _finish(pool: JobPool, started: _Started, deadline: float) -> None:
+    for (attempt, _), outcome in zip(started, pool.outcomes([future for _, future in started], deadline), strict=True):
+        attempt.trial.seconds["compile"] = attempt.trial.seconds.get("compile", 0.0) + outcome.seconds
+        if outcome.error and not attempt.ended:
+            attempt.fail(outcome.error)
+
+
+def _names(started: _Started) -> str:
+    return "; ".join(dict.fromkeys(attempt.trial.candidate for attempt, _ in started))
 
 
 def _short_of_time(attempt: Attempt) -> bool:
@@ -68,19 +118,4 @@ def _ruled_out(attempt: Attempt, earlier: Sequence[Attempt]) -> bool:
 def _is_due(attempt: Attempt, earlier: Sequence[Attempt]) -> bool:
     """Whether it will be needed whatever becomes of the candidates before it."""
     needed = all(other.ended for other in _mates(attempt, earlier))
-    return needed and not (attempt.prepared or _short_of_time(attempt) or _doomed_by(attempt, earlier))
-
-
-def _compile(jobs: list[tuple[Attempt, Job]]) -> None:
-    if not jobs:
-        return
-    subject = jobs[0][0].subject
-    terms = subject.terms
-    deadline = terms.deadline - min(_RESERVE_S, _RESERVE_SHARE * terms.seconds_left())
-    names = "; ".join(dict.fromkeys(attempt.trial.candidate for attempt, _ in jobs))
-    with phase("compile", subject.name, subject.graph.name, names):
-        outcomes = run_jobs([job for _, job in jobs], deadline, terms.build_timeout_s)
-    for (attempt, _), outcome in zip(jobs, outcomes, strict=True):
-        attempt.trial.seconds["compile"] = attempt.trial.seconds.get("compile", 0.0) + outcome.seconds
-        if outcome.error and not attempt.ended:
-            attempt.fail(outcome.error)
+    return needed and not (attempt.prepared or attempt.ended or _short_of_time(attempt) or _doomed_by(attempt, earlier))

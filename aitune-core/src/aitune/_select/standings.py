@@ -64,7 +64,7 @@ def measure(attempt: Attempt, leaders: dict[int, Attempt], rules: Rules) -> list
             args, kwargs = subject.graph.sample(probe.tensors)
             calls = [call]
             calls += [functools.partial(subject.module.forward, *args, **kwargs)] * rules.validate_performance
-            calls += [_through_wrapper(leader, probe)[1]] if leader else []
+            calls += [_through_wrapper(leader, probe)[1]] if leader and leader.route else []
             own, *others = race(calls, rules.profiling, subject.device, subject.terms.deadline)
             if dispatcher.reasons:
                 problem = dispatcher.last_problem
@@ -73,6 +73,8 @@ def measure(attempt: Attempt, leaders: dict[int, Attempt], rules: Rules) -> list
                 continue
             eager = others[0] if rules.validate_performance else None
             _enter(attempt, size, own, eager, rules)
+            if leader and not leader.route:  # it was let go to make room, so its earlier time stands in
+                others.append([leader.trial.latency_ms[size]] * len(own))
             if leader is None or _overtakes(attempt, leader, size, gain(others[-1], own)[0]):
                 won.append(size)
     if not attempt.trial.latency_ms:

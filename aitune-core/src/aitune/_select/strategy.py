@@ -55,6 +55,8 @@ class TuneStrategy(abc.ABC):
     """What it raises reaches the caller of `ait.tune`, whatever `ignore_failing_modules` says."""
     searches_max_batch_size = False
     """It searches for the largest batch size unless the user gave `batch_sizes`."""
+    races_all = False
+    """It calls `race(self.backends)`, so their compile jobs may run early, beside an earlier graph's."""
     cacheable = False
     """Its choice follows from its attributes and the measurements, so a later run may reuse it."""
 
@@ -104,11 +106,7 @@ class TuneStrategy(abc.ABC):
     ) -> Backend:
         """Tune one graph, and return the backend that serves it."""
         with self._holding(module, name, graph_spec, data, device, cache_dir) as contest:
-            config, searches = self.profiling_config, self._searches
-            wanted = config.batch_sizes if config and config.batching and not contest._terms.batch_sizes_given else []
-            if searches is None:
-                unchosen = wanted == powers_of_two(MAX_BATCH_SIZE)  # few models can take all the default sizes
-                searches = unchosen or (self.searches_max_batch_size and not contest._terms.batch_sizes_given)
+            wanted, searches = self._more_sizes(contest._terms.batch_sizes_given)
             if searches:
                 found = self.find_max_batch_size(module, name, graph_spec, data, device, cache_dir)
                 tried = wanted or (self._search_config or ProfilingConfig()).batch_sizes
@@ -117,6 +115,15 @@ class TuneStrategy(abc.ABC):
                 graph_spec.widen_batch(max(wanted))
                 contest._sizes = sorted({*contest._sizes, *wanted})
             return self._tune(module, name, graph_spec, data, contest._device, contest._folder)
+
+    def _more_sizes(self, given: bool) -> tuple[list[int], bool]:
+        """Batch sizes to measure beside the recorded ones, and whether to search for the largest."""
+        config = self.profiling_config
+        wanted = config.batch_sizes if config and config.batching and not given else []
+        if self._searches is not None:
+            return wanted, self._searches
+        unchosen = wanted == powers_of_two(MAX_BATCH_SIZE)  # few models can take all the default sizes
+        return wanted, unchosen or (self.searches_max_batch_size and not given)
 
     def tune_dry_run(
         self,

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
 import logging
 import math
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+
+import attrs
 
 from aitune._base.config import config
 from aitune._base.events import Event, emit
@@ -15,16 +21,19 @@ from aitune._base.text import printable, summary
 from aitune._build.backend import Backend
 from aitune._build.export import forget_export
 from aitune._build.registry import unbuilt_copy
+from aitune._build.replay import keep_captures
 from aitune._cache.fingerprint import graph_key
 from aitune._cache.store import graph_folder
 from aitune._dispatch.routes import TunedGraph
 from aitune._dispatch.slot import Slot
 from aitune._record.calls import inference
+from aitune._record.graph import shapes_of
 from aitune._record.learn import Graph
-from aitune._report.report import GraphReport
+from aitune._select.attempt import Attempt
 from aitune._select.contest import NOTHING_CORRECT, Contest, current_contest
 from aitune._select.rules import Terms
 from aitune._select.strategy import TuneStrategy
+from aitune._tune.blocks import Work
 from aitune._tune.options import Options
 from aitune._tune.verdicts import recall, remember, verdict_folder
 from aitune.errors import TuningError
@@ -60,65 +69,117 @@ def _with_own_backends(strategy: TuneStrategy) -> TuneStrategy:
     return twin
 
 
-def tune_graph(
-    slot: Slot, graph: Graph, strategy: TuneStrategy, options: Options, terms: Terms, report: GraphReport
-) -> TunedGraph:
-    """The routes for `graph`. A failure leaves it to the original, unless it is wanted raised."""
-    emit(Event("graph_started", slot.name, graph.spec.name))
-    try:
-        if graph.findings.obstacle:
-            report.reason = graph.findings.obstacle
-            _raise_if_wanted(slot, options, report)
-        elif options.dry_run:
-            strategy.tune_dry_run(slot.module, slot.name, graph.spec, graph.data, graph.device, config.cache_dir)
-            report.reason = "this is a dry run"
-            return TunedGraph(graph.spec, {}, report.reason)
-        elif terms.seconds_left() <= 0:
-            report.reason = "time_budget_s was spent before its turn"
-        else:
-            tuned = _contest(slot, graph, strategy, options, terms, report)
-            if report.reason == NOTHING_CORRECT:
-                _raise_if_wanted(slot, options, report)
-            if report.reason:
-                logger.warning(printable(f"{slot.name} {graph.spec.name} stays original: {report.reason}."))
-            return tuned
-    except Exception as error:
-        report.reason = summary(error)
-        if strategy.raises_on_failure or not options.ignore_failing_modules:
-            raise
-    finally:
-        forget_export(graph.spec)
-        emit(Event("graph_finished", slot.name, graph.spec.name))
-    logger.warning(printable(f"{slot.name} {graph.spec.name} stays original: {report.reason}"))
-    return TunedGraph(graph.spec, {}, report.reason)
+class Turn:
+    """One graph's contest. It may open before its turn, for its compile jobs; as a context, it holds its folder."""
 
+    def __init__(self, work: Work, options: Options, terms: Terms) -> None:
+        self._work, self._options, self._terms = work, options, terms
+        self._stack = contextlib.ExitStack()
 
-def _raise_if_wanted(slot: Slot, options: Options, report: GraphReport) -> None:
-    if not options.ignore_failing_modules:
-        raise TuningError(f"{slot.name} {report.name} cannot be tuned: {report.reason}")
+    def __enter__(self) -> Turn:
+        return self
 
+    def __exit__(self, *failure: Any) -> None:
+        vars(self).pop("_contest", None)
+        forget_export(self._work.graph.spec)
+        self._stack.__exit__(*failure)
 
-def _contest(
-    slot: Slot, graph: Graph, strategy: TuneStrategy, options: Options, terms: Terms, report: GraphReport
-) -> TunedGraph:
-    module, spec = slot.module, graph.spec
-    key = graph_key(module, spec, graph.data, graph.device, graph.findings.digest)
-    with graph_folder(slot.name, key, options.cache_dir) as folder, inference(spec.autocast):
-        contest = Contest(module, slot.name, spec, graph.data, graph.device, folder, terms, key, report)
-        contest._rules = strategy._rules()
-        verdict = verdict_folder(strategy, options, folder)
-        if verdict and verdict.exists():
-            with control_output(folder / "build.log"):
-                if tuned := recall(verdict, contest, named=strategy.backends is not None):
-                    return tuned
+    @functools.cached_property
+    def _contest(self) -> Contest:
+        slot, graph, report = self._work.slot, self._work.graph, self._work.report
+        key = graph_key(slot.module, graph.spec, graph.data, graph.device, graph.findings.digest)
+        folder = self._stack.enter_context(graph_folder(slot.name, key, self._options.cache_dir))
+        contest = Contest(
+            slot.module, slot.name, graph.spec, graph.data, graph.device, folder, self._terms, key, report
+        )
+        contest._rules = self._work.strategy._rules()
+        return contest
+
+    def _verdict(self) -> Path | None:
+        return verdict_folder(self._work.strategy, self._options, self._contest._folder)
+
+    def upcoming(self) -> Sequence[Attempt]:
+        """Its candidates, if they and the batch sizes are known already."""
+        graph, strategy = self._work.graph, self._work.strategy
+        if (
+            graph.findings.obstacle
+            or not strategy.races_all
+            or any(strategy._more_sizes(self._terms.batch_sizes_given))
+        ):
+            return []
+        try:
+            with inference(graph.spec.autocast):
+                verdict = self._verdict()
+                return [] if verdict and verdict.exists() else self._contest._before_its_turn(strategy.backends)
+        except Exception as error:  # it is met again, and reported, in its turn
+            logger.info("%s is not compiled early: %s", self._work.slot.name, summary(error))
+            return []
+
+    def take(self, deadline: float, later: Sequence[Turn] = ()) -> TunedGraph:
+        """The graph's routes. A failure leaves it to the original, unless it is wanted raised."""
+        slot, graph, strategy, report = self._work.slot, self._work.graph, self._work.strategy, self._work.report
+        self._terms = attrs.evolve(self._terms, deadline=deadline)
+        emit(Event("graph_started", slot.name, graph.spec.name))
+        try:
+            if graph.findings.obstacle:
+                report.reason = graph.findings.obstacle
+                self._raise_if_wanted()
+            elif self._options.dry_run:
+                strategy.tune_dry_run(slot.module, slot.name, graph.spec, graph.data, graph.device, config.cache_dir)
+                report.reason = "this is a dry run"
+                return TunedGraph(graph.spec, {}, report.reason)
+            elif self._terms.seconds_left() <= 0:
+                report.reason = "time_budget_s was spent before its turn"
+            else:
+                with self, inference(graph.spec.autocast):
+                    self._contest._take_turn(self._terms, [turn.upcoming for turn in later])
+                    tuned = self._recalled() or self._contested()
+                    self._drop_idle_captures(tuned)
+                if report.reason == NOTHING_CORRECT:
+                    self._raise_if_wanted()
+                if report.reason:
+                    logger.warning(printable(f"{slot.name} {graph.spec.name} stays original: {report.reason}."))
+                return tuned
+        except Exception as error:
+            report.reason = summary(error)
+            if strategy.raises_on_failure or not self._options.ignore_failing_modules:
+                raise
+        finally:
+            emit(Event("graph_finished", slot.name, graph.spec.name))
+        logger.warning(printable(f"{slot.name} {graph.spec.name} stays original: {report.reason}"))
+        return TunedGraph(graph.spec, {}, report.reason)
+
+    def _raise_if_wanted(self) -> None:
+        slot, report = self._work.slot, self._work.report
+        if not self._options.ignore_failing_modules:
+            raise TuningError(f"{slot.name} {report.name} cannot be tuned: {report.reason}")
+
+    def _recalled(self) -> TunedGraph | None:
+        if not ((verdict := self._verdict()) and verdict.exists()):
+            return None
+        with control_output(self._contest._folder / "build.log"):
+            return recall(verdict, self._contest, named=self._work.strategy.backends is not None)
+
+    def _contested(self) -> TunedGraph:
+        slot, graph, contest, verdict = self._work.slot, self._work.graph, self._contest, self._verdict()
         token = current_contest.set(contest)
         try:
-            tuned = contest._adopt(strategy.tune(module, slot.name, spec, graph.data, graph.device, folder))
+            arguments = (slot.module, slot.name, graph.spec, graph.data, graph.device, contest._folder)
+            tuned = contest._adopt(self._work.strategy.tune(*arguments))
         finally:
             current_contest.reset(token)
         if verdict:
-            remember(verdict, tuned, report)
+            remember(verdict, tuned, self._work.report)
         return tuned
+
+    def _drop_idle_captures(self, tuned: TunedGraph) -> None:
+        """Verifying captured shapes that another winner serves, or that were only the edge of a range."""
+        for route in tuned.live_routes():
+            reference = self._contest._subject.reference
+            timed = [probe.tensors for probe in reference.by_batch_size.values()]
+            likely = [*timed, *(probe.tensors for probe in reference.probes if probe.recorded)]
+            assert route.active is not None
+            keep_captures(route.active.backend, [t for t in likely if tuned.route(shapes_of(t)) is route])
 
 
 def share_of_time(terms: Terms, graphs_after: int) -> float:

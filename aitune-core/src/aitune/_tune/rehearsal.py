@@ -9,12 +9,12 @@ from typing import Any
 
 import attrs
 
+from aitune._base.host import release_memory
 from aitune._base.text import printable, summary
 from aitune._dispatch.adapter import Rehearsal
 from aitune._dispatch.dispatcher import Dispatcher
 from aitune._dispatch.routes import TunedGraph
 from aitune._dispatch.step import TunedStep
-from aitune._measure.memory import release_memory
 from aitune._measure.timing import MAX_SECONDS, alone_on, gain, race
 from aitune._record.calls import inference
 from aitune._report.trial import Status, Trial

@@ -11,7 +11,6 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 import torch
 
@@ -29,9 +28,8 @@ from aitune._record.recording import Recording
 from aitune._record.state import ModuleState, preserved_randomness
 from aitune._record.tree import flatten
 from aitune._report.report import GraphReport, ModuleReport, TuningReport
-from aitune._select.rules import Terms
 from aitune._tune.blocks import Work, follow, for_sharing, grouped
-from aitune._tune.graphs import share_of_time, strategy_for, tune_graph
+from aitune._tune.graphs import Turn, share_of_time, strategy_for
 from aitune._tune.options import Options
 from aitune._tune.rehearsal import rehearse
 from aitune._tune.session import Session, Witness, copied
@@ -95,25 +93,22 @@ class Run:
         """Tune the graphs, those that took longest first. With `share`, identical blocks are compiled once."""
         groups = grouped(work) if share and len(work) > 1 else [[item] for item in work]
         groups.sort(key=lambda group: -sum(item.graph.seconds for item in group))
-        with diverted():
-            for done, (leader, *others) in enumerate(groups, 1):
+        with diverted(), contextlib.ExitStack() as stack:
+            turns = [stack.enter_context(self._turn(group[0], shared=len(group) > 1)) for group in groups]
+            for done, ((leader, *others), turn) in enumerate(zip(groups, turns, strict=True), 1):
                 later = sum(not group[0].graph.findings.obstacle for group in groups[done:]) + bool(others)
-                terms = attrs.evolve(self.terms, deadline=share_of_time(self.terms, later))
-                tuned = self._tune(leader, for_sharing(terms, leader.graph.device) if others else terms)
+                tuned = turn.take(share_of_time(self.terms, later), turns[done:])
+                self.tuned[leader.slot].append(tuned)
                 for item in others:
-                    if shared := follow(item, leader, tuned, self.options, self.terms):
-                        self.tuned[item.slot].append(shared)
-                    else:
-                        self._tune(item, attrs.evolve(self.terms, deadline=share_of_time(self.terms, later)))
+                    shared = follow(item, leader, tuned, self.options, self.terms)
+                    self.tuned[item.slot].append(shared or self._turn(item).take(share_of_time(self.terms, later)))
             for slot in dict.fromkeys(item.slot for item in work if item.slot.is_step):
                 own = [item for item in work if item.slot is slot]
                 self.tuned[slot], error = rehearse(own, self.tuned[slot], self.terms)
                 self.report.end_to_end_error = error if error is not None else self.report.end_to_end_error
 
-    def _tune(self, work: Work, terms: Terms) -> TunedGraph:
-        tuned = tune_graph(work.slot, work.graph, work.strategy, self.options, terms, work.report)
-        self.tuned[work.slot].append(tuned)
-        return tuned
+    def _turn(self, work: Work, shared: bool = False) -> Turn:
+        return Turn(work, self.options, for_sharing(self.terms, work.graph.device) if shared else self.terms)
 
     def winners(self) -> list[Slot]:
         """The modules for which some candidate was selected."""
