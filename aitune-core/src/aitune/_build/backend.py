@@ -129,7 +129,9 @@ class Backend(abc.ABC):
 
     def save_state(self, folder: Path) -> dict[str, Any]:
         """Write files into `folder`, and return JSON state. Use no pickle."""
-        raise CheckpointError(f"{self.describe()} cannot be saved: {type(self).__name__} lacks save_state and load_state.")
+        raise CheckpointError(
+            f"{self.describe()} cannot be saved: {type(self).__name__} lacks save_state and load_state."
+        )
 
     @classmethod
     def load_state(

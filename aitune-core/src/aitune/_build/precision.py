@@ -40,7 +40,9 @@ class Precision(Transform):
                 for sample in data:
                     graph_spec.caller(narrow.forward)(self.adapt_inputs(list(map(fresh, graph_spec.tensors(sample)))))
             if meter.peak() > torch.finfo(self.dtype).max / HEADROOM:
-                raise CorrectnessCheckError(f"activations reach {meter.peak():.3g}, too near fp16's largest value, 65504")
+                raise CorrectnessCheckError(
+                    f"activations reach {meter.peak():.3g}, too near fp16's largest value, 65504"
+                )
         return narrow
 
     def adapt_inputs(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -95,7 +97,9 @@ class ChannelsLast(Transform):
     transform_id = "aitune.channels_last"
 
     def apply(self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample]) -> torch.nn.Module:
-        convolutions = [part for part in module.modules() if isinstance(part, (torch.nn.Conv2d, torch.nn.ConvTranspose2d))]
+        convolutions = [
+            part for part in module.modules() if isinstance(part, (torch.nn.Conv2d, torch.nn.ConvTranspose2d))
+        ]
         kernels = {part.weight.data_ptr() for part in convolutions}
         return converted_copy(module, lambda tensor: _channels_last(tensor) if tensor.data_ptr() in kernels else tensor)
 

@@ -47,7 +47,12 @@ def build_backend(
     backend: Backend, module: torch.nn.Module, graph: GraphSpec, data: list[Sample], device: torch.device, folder: Path
 ) -> Backend:
     built = plugin_manager().hook.aitune_build(
-        backend=backend, module=module_for(backend, module), graph_spec=graph, data=data, device=device, cache_dir=folder
+        backend=backend,
+        module=module_for(backend, module),
+        graph_spec=graph,
+        data=data,
+        device=device,
+        cache_dir=folder,
     )
     if not isinstance(built, Backend):
         raise TypeError(f"{type(backend).__name__}.build must return a Backend, such as self, not {built!r}")
