@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("--together", action="store_true", help="build all the suites side by side, to save time")
     parser.add_argument("--time-budget-s", type=float, help="for each tuning, in place of the default")
     parser.add_argument("--build-limit-s", type=float, default=7200, help="stop a suite's builds after this long")
-    parser.add_argument("--logs", type=Path, help="keep the contestants' output in this file")
+    parser.add_argument("--logs", type=Path, help="keep the contestants' output and build logs in this file")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no suite is called {unknown.pop()!r}")
@@ -61,6 +61,8 @@ def _run(names: list[str], options: argparse.Namespace) -> None:
             with options.logs.open("a") as logs:
                 for worker in sorted(folder.glob("workers/*")):
                     logs.write(f"== {(worker / 'name').read_text()}{(worker / 'log').read_text()}")
+                for log in sorted(folder.rglob("build.log")):
+                    logs.write(f"== {log.relative_to(folder)}\n{log.read_text(errors='replace')}")
         shutil.rmtree(folder, ignore_errors=True)
 
 
