@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import os
 import shutil
+import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -30,6 +32,7 @@ def main() -> None:
     parser.add_argument("--build-limit-s", type=float, default=7200, help="stop a suite's builds after this long")
     parser.add_argument("--logs", type=Path, help="keep the contestants' output and build logs in this file")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the workers end, and their logs are kept
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no suite is called {unknown.pop()!r}")
     runnable = [name for name in SUITES if name in NEEDS_NO_GPU or torch.cuda.is_available()]

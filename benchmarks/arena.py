@@ -20,7 +20,7 @@ from typing import Any
 
 import pynvml
 
-ROUNDS, TURN_SECONDS, ENOUGH_MS = 31, 0.03, 6e3
+ROUNDS, TURN_SECONDS, ENOUGH_MS = 31, 0.03, 4e3
 # Dozens of builders, each with a compiler process for every core, would not fit in the host's memory.
 _SETTINGS = {"ORT_DISABLE_TELEMETRY": "1", "TORCHINDUCTOR_COMPILE_THREADS": str(min(4, os.cpu_count() or 1))}
 
@@ -130,7 +130,7 @@ def _measure(workers: list[_Worker]) -> None:
     timings: dict[_Worker, list[float]] = {worker: [] for worker in workers}
     for _ in range(ROUNDS):
         for worker in workers:
-            if len(timings[worker]) < 9 or sum(timings[worker]) < ENOUGH_MS:
+            if len(timings[worker]) < 5 or sum(timings[worker]) < ENOUGH_MS:
                 reply = worker.ask("turn", TURN_SECONDS)
                 timings[worker].extend(reply) if isinstance(reply, list) else worker.entry.result.update(reply)
     for worker in (worker for worker in workers if "failed" not in worker.entry.result):

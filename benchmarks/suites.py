@@ -37,7 +37,7 @@ def gpu(folder: Path) -> list[Entry]:
                 entry(LOADED, "loaded", 2, path=path),
                 entry(A[0], "compiled", 1, mode=None),
                 entry(A[1], "compiled", 3, mode="reduce-overhead"),
-                entry(B[0], "compiled", 3, mode="reduce-overhead", half=True),
+                entry(B[0], "compiled", 3, ("kernels",), mode="reduce-overhead", half=True),
                 entry(B[1], "compiled", 3, mode="max-autotune", half=True),
             ]
     entries.append(entry(AGAIN, "retuned", 2, ("repeats",), cache=cache))  # of the last case
@@ -45,14 +45,14 @@ def gpu(folder: Path) -> list[Entry]:
 
 
 def families(folder: Path) -> list[Entry]:
-    """Architectures that the rewrites were not written on."""
+    """Architectures that the rewrites were not written on. Together with `gpu`, they build in its last stage."""
     entries = []
     for model, batch in (("MobileNetV2", 32), ("ConvNeXt-T backbone", 4), ("Whisper-base encoder", 4), ("U-Net", 8)):
         entry = _entries(model, batch, "cuda")
         entries += [
-            entry(EAGER, "eager", 0),
-            entry(OURS, "optimized", 0),
-            entry(B[0], "compiled", 0, mode="reduce-overhead", half=True),
+            entry(EAGER, "eager", 3),
+            entry(OURS, "optimized", 3),
+            entry(B[0], "compiled", 3, mode="reduce-overhead", half=True),
         ]
     return entries
 

@@ -65,7 +65,7 @@ def test_a_graph_outlives_the_autocast_that_it_was_captured_in():
 @torch.no_grad()
 def test_calls_are_replayed_and_earlier_results_stay(pair):
     model, fast = pair
-    inputs = [torch.randn(size, 8, device="cuda") for size in (4, 4, 3, 4, 1)]
+    inputs = [torch.randn(size, 8, device="cuda") for size in (4, 4, 2, 4, 1)]
     expected = [model(x) for x in inputs]
     model.runs.clear()
     torch.testing.assert_close([fast(x) for x in inputs], expected)

@@ -165,7 +165,8 @@ def test_an_item_in_the_middle_is_read_on_every_call(make):
 
 @pytest.mark.gpu
 def test_native_code_that_waits_for_an_item_runs_uncaptured_and_cuda_stays_usable():
-    model, x = Around(three_steps).cuda(), torch.randn(1, 16, device="cuda")
+    # An integer: on a GPU, torch 2.11 compiles a float's `item` wrongly, and that candidate is rejected.
+    model, x = Around(lambda y: (y * (y > 0).sum().item()).sin()).cuda(), torch.randn(1, 16, device="cuda")
     fast = tuned(model, x, CudaGraphs(backends.TorchInductorAotBackend(), required=False), batch_sizes=[1])
     assert "CUDA graphs" not in graphs(fast)[0].selected[0].candidate
     for scale in (1, 0.1, 3):

@@ -13,7 +13,7 @@ def test_a_large_module_goes_to_torch_compile_first(monkeypatch, limit, first):
     assert next(name for name in trials(fast) if "Inductor" in name).startswith(first)
 
 
-@pytest.mark.parametrize(("kernel", "stride", "wanted"), [(4, 4, False), (4, 2, True), (1, 1, True)])
-def test_channels_last_is_not_tried_for_cutting_patches(kernel, stride, wanted):
-    fast = ait.optimize(torch.nn.Conv2d(3, 8, kernel, stride), torch.randn(2, 3, 8, 8), time_budget_s=9)
+@pytest.mark.parametrize(("layer", "wanted"), [(torch.nn.Linear(8, 8), False), (torch.nn.Conv2d(3, 8, 4, 4), True)])
+def test_channels_last_is_tried_only_for_convolutions(layer, wanted):
+    fast = ait.optimize(layer, torch.randn(2, 3, 8, 8), time_budget_s=9)
     assert any("channels-last" in name for name in trials(fast)) == wanted

@@ -107,6 +107,10 @@ def schema_arguments(op: Any) -> list[tuple[str, Any]]:
     return [(argument.name, argument.default_value) for argument in op._schema.arguments]
 
 
+def mutates(op: Any) -> bool:
+    return hasattr(op, "_schema") and bool(op._schema.is_mutable)
+
+
 def allow_fused_convolutions() -> None:
     """Teach Inductor the shapes and layouts of cuDNN's fused operators. It lasts, so call it in a job only."""
     from torch._inductor.lowering import constrain_to_fx_strides, make_fallback

@@ -107,12 +107,14 @@ class TorchAOBackend(Transformed):
         # Not autocast, which would have nothing to cast in a quantised layer.
         lower = [step.dtype for step in precisions(target) if type(step) is Precision]
         stacks: list[Backend] = [cls(quantization=name, min_features=features, dtype=d) for d in (*lower, None)]
+        offers = [Candidate(stack, 60 - rank, "torchao", min_seconds=30) for rank, stack in enumerate(stacks)]
         inductor: Any = find_backend("aitune.inductor_aot")
         if name == "fp8dq" and inductor and not inductor.why_unavailable(target.device):
-            # First, since it compiles beside the other candidates and loads without a compiler.
+            # Ahead of Inductor's own candidates, whose shorter jobs then run beside this one.
             steps = [*map(Precision, lower[:1]), Quantize(name, min_features=features, exportable=True)]
-            stacks.insert(0, CudaGraphs(Transformed(inductor(freezing=True, rewrites=True), steps), required=False))
-        return [Candidate(stack, 60 - rank, "torchao", min_seconds=30) for rank, stack in enumerate(stacks)]
+            stack = CudaGraphs(Transformed(inductor(freezing=True, rewrites=True), steps), required=False)
+            offers.insert(0, Candidate(stack, 81, "torchao", min_seconds=30))
+        return offers
 
     # Quantising and `torch.compile` both happen in this process.
     compile_jobs = Backend.compile_jobs

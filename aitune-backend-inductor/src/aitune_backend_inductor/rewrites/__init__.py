@@ -7,7 +7,8 @@ from collections.abc import Collection
 import torch
 
 from aitune_backend_inductor.rewrites import attention, convolutions, linears
-from aitune_backend_inductor.rewrites.graph import Editor
+from aitune_backend_inductor.rewrites.graph import Editor, aten
+from aitune_backend_inductor.torch_private import mutates
 
 # In the order in which they run.
 REWRITES = {
@@ -23,12 +24,19 @@ REWRITES = {
 ON_CPU = ("unmask", "merge_linears")
 
 
+def _hides_its_effect(node: torch.fx.Node) -> bool:
+    """Without in-place operators, a node's users are all that can see its value. A batch norm may be one."""
+    if node.op != "call_function":
+        return node.op == "get_attr"  # a subgraph
+    return node.target is aten.batch_norm.default or mutates(node.target)
+
+
 def rewrite(
     program: torch.export.ExportedProgram, names: Collection[str]
 ) -> tuple[torch.export.ExportedProgram, dict[str, int]]:
-    """A rewritten copy of `program`, and how many places each rewrite changed."""
-    # Without in-place operators, a node's users are all that can see its value.
-    program = program.run_decompositions({})
+    """`program` rewritten, perhaps in place, and how many places each rewrite changed."""
+    if any(map(_hides_its_effect, program.graph.nodes)):  # tracing again takes longer than the export did
+        program = program.run_decompositions({})
     editor, counts = Editor(program), {}
     for name in (name for name in REWRITES if name in names):
         counts[name] = REWRITES[name](editor)

@@ -25,16 +25,12 @@ def precisions(target: Target) -> list[Transform]:
     return [Precision(torch.bfloat16)] if target.device.type == "cpu" and "amx_bf16" in cpu_features() else []
 
 
-def _slides(part: torch.nn.Module) -> bool:
-    """Not a convolution that only cuts an image into patches: cuDNN is far slower at that in channels-last."""
-    return isinstance(part, torch.nn.Conv2d) and (part.kernel_size != part.stride or part.stride == (1, 1))
-
-
 def stacked(make: Callable[[], Backend], target: Target) -> list[Backend]:
     """Backends from `make` in the usual wrappers, the fastest in expectation first and the bare one last."""
     if target.graph_spec.output_spec is None:
         return [make()]
-    layout: list[Transform] = [ChannelsLast()] if any(map(_slides, target.module.modules())) else []
+    convolves = any(isinstance(part, torch.nn.Conv2d) for part in target.module.modules())
+    layout: list[Transform] = [ChannelsLast()] if convolves else []
     steps = [[precision, *layout] for precision in precisions(target)]
     if layout:
         # A module that views its activations fails in channels-last.
