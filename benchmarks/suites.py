@@ -29,30 +29,41 @@ def gpu(folder: Path) -> list[Entry]:
     for model in ("ResNet-50", "BERT-base", "ViT-B/16"):
         for batch in (1, 32):
             entry, path = _entries(model, batch, "cuda"), str(folder / f"{len(entries)}.ait")
-            cache = str(folder / f"cache-{len(entries)}")
             entries += [
                 entry(EAGER, "eager", 0, ("flops",)),
                 entry(QUICK, "optimized", 0, time_budget_s=10),
-                entry(OURS, "optimized", 1, ("kernels",), save_to=path, cache=cache),
+                entry(OURS, "optimized", 1, ("kernels",), save_to=path),
                 entry(LOADED, "loaded", 2, path=path),
                 entry(A[0], "compiled", 1, mode=None),
                 entry(A[1], "compiled", 3, mode="reduce-overhead"),
                 entry(B[0], "compiled", 3, ("kernels",), mode="reduce-overhead", half=True),
                 entry(B[1], "compiled", 3, mode="max-autotune", half=True),
             ]
-    entries.append(entry(AGAIN, "retuned", 2, ("repeats",), cache=cache))  # of the last case
     return entries
 
 
+def aftermath(folder: Path) -> list[Entry]:
+    """The memory that tuning leaves held, on the three larger cases; and the last of them, tuned again and again."""
+    entries = []
+    for model in ("ResNet-50", "BERT-base", "ViT-B/16"):
+        entry, path = _entries(model, 32, "cuda"), folder / f"aftermath-{len(entries)}"
+        entries += [
+            entry(EAGER, "eager", 0),
+            entry(OURS, "optimized", 0, save_to=f"{path}.ait", cache=f"{path}-cache"),
+            entry(LOADED, "loaded", 1, path=f"{path}.ait"),
+        ]
+    return [*entries, entry(AGAIN, "retuned", 1, ("repeats",), cache=f"{path}-cache")]
+
+
 def families(folder: Path) -> list[Entry]:
-    """Architectures that the rewrites were not written on. Together with `gpu`, they build in its last stage."""
+    """Architectures that the rewrites were not written on."""
     entries = []
     for model, batch in (("MobileNetV2", 32), ("ConvNeXt-T backbone", 4), ("Whisper-base encoder", 4), ("U-Net", 8)):
         entry = _entries(model, batch, "cuda")
         entries += [
-            entry(EAGER, "eager", 3),
-            entry(OURS, "optimized", 3),
-            entry(B[0], "compiled", 3, mode="reduce-overhead", half=True),
+            entry(EAGER, "eager", 0),
+            entry(OURS, "optimized", 0),
+            entry(B[0], "compiled", 0, mode="reduce-overhead", half=True),
         ]
     return entries
 
@@ -100,5 +111,5 @@ def workloads(folder: Path) -> list[Entry]:
     return suite(folder)
 
 
-SUITES = {suite.__name__: suite for suite in (gpu, families, workloads, cpu, choice, costs)}
+SUITES = {suite.__name__: suite for suite in (gpu, aftermath, families, workloads, cpu, choice, costs)}
 NEEDS_NO_GPU = ("cpu", "choice", "costs")

@@ -55,9 +55,7 @@ def _ratios(cases: dict[str, Case], figure: str, ours: str, peer: str) -> list[f
 
 
 def _own_mb(case: Case, name: str) -> float:
-    """Without the CUDA context and libraries, which the eager process holds too. Or as torch counts it."""
-    if "held_mb" not in case[name]:
-        return case[name]["torch_held_mb"]
+    """Without the CUDA context and libraries, which the eager process holds too."""
     return case[name]["held_mb"] - (case[EAGER]["held_mb"] - case[EAGER]["torch_held_mb"])
 
 
@@ -72,6 +70,9 @@ def _gpu(cases: dict[str, Case]) -> Iterator[Row]:
     yield Row("Time to tune, against B's `max-autotune` build (the worst case)", max(building), 1, 0.3, True)
     loading = _ratios(cases, "first_answer_s", LOADED, A[0])
     yield Row("From `ait.load` to an answer, against a cold `torch.compile` (the worst)", max(loading), 0.2, 0.05, True)
+
+
+def _aftermath(cases: dict[str, Case]) -> Iterator[Row]:
     held = [_own_mb(case, OURS) / _own_mb(case, LOADED) for case in cases.values()]
     yield Row("GPU memory held after tuning, against the winner loaded alone (the worst)", max(held), 1.1, None, True)
     yield from _choice(cases, "GPU")
@@ -125,5 +126,12 @@ def _costs(cases: dict[str, Case]) -> Iterator[Row]:
 
 
 def rows(results: dict[str, dict[str, Any]]) -> list[Row]:
-    readers = {"gpu": _gpu, "workloads": _workloads, "cpu": _cpu, "choice": _choice, "costs": _costs}
+    readers = {
+        "gpu": _gpu,
+        "aftermath": _aftermath,
+        "workloads": _workloads,
+        "cpu": _cpu,
+        "choice": _choice,
+        "costs": _costs,
+    }
     return [row for suite, read in readers.items() if suite in results for row in read(results[suite]["cases"])]

@@ -114,3 +114,32 @@ def test_fused_kernels_compile_and_serve_other_batch_sizes():
         x = torch.randn(size, 3, 16, 16, device="cuda")
         torch.testing.assert_close(fast(x), model(x), atol=1e-2, rtol=1e-2)
     assert served(fast) == (2, 0)
+
+
+class Fp8Block(nn.Module):
+    """Three products of one input and one of another, each split into heads; then one before a GELU."""
+
+    def __init__(self):
+        from torchao import quantization as ao
+
+        from aitune_backend_torchao.fp8 import Fp8Linear
+
+        super().__init__()
+        self.layers = nn.ModuleList()
+        for _ in range(5):
+            layer = nn.Linear(32, 32, dtype=torch.bfloat16, device="cuda")
+            ao.quantize_(layer, ao.Float8WeightOnlyConfig(set_inductor_config=False))
+            self.layers.append(Fp8Linear(layer))
+
+    def forward(self, x):
+        inputs = zip(self.layers, (x, x, x, x.cos()), strict=False)
+        heads = [layer(value).view(x.shape[0], -1, 2, 16) for layer, value in inputs]
+        return torch.cat([sum(heads).flatten(2), heads[1].flatten(2), nn.functional.gelu(self.layers[4](x))], -1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["merge_fp8_linears", "fp8_gelu"])
+def test_fp8_rewrites_keep_the_values(name):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs fp8")
+    assert changed(Fp8Block(), torch.randn(2, 8, 32, device="cuda").bfloat16(), name, 1e-2) == 1

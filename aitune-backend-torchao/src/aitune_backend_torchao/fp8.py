@@ -30,7 +30,7 @@ class Fp8Linear(nn.Module):
         rows = x.reshape(-1, self.in_features).float()
         peak = rows.abs().amax((0, 1) if self.scale.numel() == 1 else 1, keepdim=True)
         scale = peak.clamp(min=1e-12) / _LARGEST
-        narrow = (rows / scale).to(_FP8)
+        narrow = (rows * scale.reciprocal()).to(_FP8)
         # The kernel adds a bias for free, but not to a result in fp32.
         inside = self.bias is not None and self.bias.dtype == x.dtype != torch.float32
         product = scaled_product(narrow, self.data.t(), scale, self.scale, self.bias if inside else None, x.dtype)

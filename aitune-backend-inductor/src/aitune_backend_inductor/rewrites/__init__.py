@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import torch
 
-from aitune_backend_inductor.rewrites import attention, convolutions, linears
+from aitune_backend_inductor.rewrites import attention, convolutions, fp8, linears
 from aitune_backend_inductor.rewrites.graph import Editor, aten
 from aitune_backend_inductor.torch_private import mutates
 
@@ -15,6 +15,8 @@ REWRITES = {
     "unmask": attention.drop_open_masks,
     "merge_linears": linears.merge_siblings,
     "linear_epilogues": linears.fuse_activations,
+    "merge_fp8_linears": fp8.merge_siblings,
+    "fp8_gelu": fp8.cheapen_gelu,
     "fold_batch_norm": convolutions.fold_batch_norms,
     "patches": convolutions.patches_as_products,
     "space_to_depth": convolutions.space_to_depth,

@@ -17,24 +17,29 @@ def merge_siblings(editor: Editor) -> int:
     for node in editor.find(aten.linear.default):
         x, weight, bias = arguments(node).values()
         # Only where the result is split into heads: any other reader may depend on its strides.
-        if editor.are_weights(weight, bias) and example(weight).ndim == 2 and _only_splits_last_axis(node):
+        if editor.are_weights(weight, bias) and example(weight).ndim == 2 and only_splits_last_axis(node):
             families.setdefault((x, bias is None), []).append(node)
     merged = [(x, nodes) for (x, _), nodes in families.items() if len(nodes) > 1]
     for x, nodes in merged:
         _, weights, biases = zip(*(arguments(node).values() for node in nodes), strict=True)
         whole = editor.insert(nodes[0], _merged, x, list(weights), None if biases[0] is None else list(biases))
-        start = 0
-        for node, weight in zip(nodes, weights, strict=True):
-            end = start + len(example(weight))
-            editor.replace(node, aten.slice.Tensor, whole, -1, start, end)
-            start = end
-    # Slices are not contiguous, so a later view of them may need a copy.
-    for node in editor.find(aten.view.default) if merged else ():
-        node.target = aten.reshape.default
+        slice_up(editor, whole, nodes)
     return len(merged)
 
 
-def _only_splits_last_axis(node: Node) -> bool:
+def slice_up(editor: Editor, whole: Node, parts: list[Node]) -> None:
+    """Replace each of `parts` by its columns of `whole`."""
+    start = 0
+    for node in parts:
+        end = start + example(node).shape[-1]
+        editor.replace(node, aten.slice.Tensor, whole, -1, start, end)
+        start = end
+    # Slices are not contiguous, so a later view of them may need a copy.
+    for node in editor.find(aten.view.default):
+        node.target = aten.reshape.default
+
+
+def only_splits_last_axis(node: Node) -> bool:
     views = (aten.view.default, aten.reshape.default, aten.unflatten.int)
     split = all(user.target in views and example(user).ndim > example(node).ndim for user in node.users)
     return split and example(node).shape[-1] % _ALIGNMENT == 0
