@@ -95,17 +95,19 @@ def test_output_shapes_may_depend_on_data():
 
 
 def test_it_reads_and_writes_torchs_own_memory(monkeypatch):
-    wrapper, x = tuned(mlp(), torch.randn(2, 8), ONNXRuntimeBackend()), torch.randn(2, 8)
-    addresses = []
+    bound, used = {}, []  # a binding may be left from an earlier call
 
     def spy(real):
-        return lambda *arguments: addresses.append(arguments[-1]) or real(*arguments)
+        return lambda self, name, *rest: bound.setdefault(self, {}).update({name: rest[-1]}) or real(self, name, *rest)
 
     for name in ("bind_input", "bind_output"):
         monkeypatch.setattr(onnxruntime.IOBinding, name, spy(getattr(onnxruntime.IOBinding, name)))
+    wrapper, x = tuned(mlp(), torch.randn(2, 8), ONNXRuntimeBackend()), torch.randn(2, 8)
+    run = onnxruntime.InferenceSession.run_with_iobinding
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", lambda s, b: used.append(b) or run(s, b))
     with torch.no_grad():
         result = wrapper(x)
-    assert addresses == [x.data_ptr(), result.data_ptr()]
+    assert [list(bound[binding].values()) for binding in used] == [[x.data_ptr(), result.data_ptr()]]
 
 
 def test_threads_follow_torchs_and_rest_between_calls(sessions):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,11 @@ import torch
 
 from aitune.errors import BackendUnavailableError
 from aitune.plugin import OnnxSource
-from aitune_backend_onnxruntime.providers import CUDA, runtime
+from aitune_backend_onnxruntime.pages import huge_pages
+from aitune_backend_onnxruntime.providers import CPU, CUDA, runtime
+
+# An IOBinding, with the shape and address that each name is bound to.
+_Binding = tuple[Any, dict[str, tuple[torch.Size, int]]]
 
 _MAX_KNOWN_SHAPES = 4096
 # By default fp32 products run in TF32, and each new shape stalls on a search through every convolution kernel.
@@ -68,25 +73,29 @@ class Session:
     """
 
     def __init__(self, path: Path, provider: str, device: torch.device, inputs: int, sized_by_inputs: bool) -> None:
-        self._session, self._device = _open(path, provider, device), device
+        self._on_cpu = provider == CPU
+        with huge_pages() if self._on_cpu else contextlib.nullcontext():
+            self._session, self._device = _open(path, provider, device), device
         self._place = (device.type, device.index or 0)
         names = OnnxSource.input_names(inputs)
         self._inputs = [(names.index(i.name), i.name, *_element(i)) for i in self._session.get_inputs()]
         self._outputs = [(output.name, *_element(output)) for output in self._session.get_outputs()]
         self._output_shapes: dict[tuple[torch.Size, ...], list[torch.Size]] = {}
         self._room = _MAX_KNOWN_SHAPES if sized_by_inputs else 0
+        self._idle: list[_Binding] = []
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         self._wait_for_torch()  # before binding, which may copy
-        binding = self._session.io_binding()
+        key = tuple([tensor.shape for tensor in tensors])
+        shapes = self._output_shapes.get(key)
+        binding, bound = self._idle_binding() if shapes else (self._session.io_binding(), {})
         for index, name, dtype, element in self._inputs:
             tensor = tensors[index]
             if tensor.dtype != dtype:
                 raise TypeError(f"the ONNX model takes {name} as {dtype}, not as {tensor.dtype}")
-            place = ("cpu", 0) if tensor.is_cpu else self._place
-            binding.bind_input(name, *place, element, tensor.shape, tensor.data_ptr())
-        key = tuple([tensor.shape for tensor in tensors])
-        shapes = self._output_shapes.get(key)
+            if bound.get(name) != (memory := (key[index], tensor.data_ptr())):
+                binding.bind_input(name, *(("cpu", 0) if tensor.is_cpu else self._place), element, *memory)
+                bound[name] = memory
         if shapes is None:
             outputs = self._run_and_copy(binding)
             # An empty tensor has no address to bind.
@@ -96,9 +105,20 @@ class Session:
         outputs = []
         for (name, dtype, element), shape in zip(self._outputs, shapes, strict=True):
             outputs.append(torch.empty(shape, dtype=dtype, device=self._device))
-            binding.bind_output(name, *self._place, element, shape, outputs[-1].data_ptr())
+            if bound.get(name) != (memory := (shape, outputs[-1].data_ptr())):
+                binding.bind_output(name, *self._place, element, *memory)
+                bound[name] = memory
         self._session.run_with_iobinding(binding)  # returns when the device has finished
+        if self._on_cpu:  # another provider may have copied an input when it was bound
+            self._idle.append((binding, bound))
         return outputs
+
+    def _idle_binding(self) -> _Binding:
+        """One that no other thread is using. Allocators repeat their addresses, so much of it may still hold."""
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self._session.io_binding(), {}
 
     def _run_and_copy(self, binding: Any) -> list[torch.Tensor]:
         for name, _, _ in self._outputs:
@@ -115,5 +135,5 @@ class Session:
 
     def _wait_for_torch(self) -> None:
         """The CUDA provider has streams of its own."""
-        if self._device.type == "cuda":
+        if self._place[0] == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
