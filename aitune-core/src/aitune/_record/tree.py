@@ -165,7 +165,44 @@ def _builder(tree: Tree, positions: Iterator[int]) -> Callable[[Sequence[Any]], 
     if tree.kind == "opaque":
         raise TypeError(f"a {tree.cls.__name__} cannot be rebuilt from tensors")
     parts = [_builder(child, positions) for child in tree.children]
+    if tree.kind == "record" and issubclass(tree.cls, OrderedDict) and not hasattr(tree.cls, "__slots__"):
+        return _record_builder(tree, parts)
     return lambda leaves: _join(tree, [part(leaves) for part in parts])
+
+
+def _record_builder(tree: Tree, parts: list[Callable[[Sequence[Any]], Any]]) -> Callable[[Sequence[Any]], Any]:
+    """A `ModelOutput`'s constructor is slow. If the first one built only stores its fields, the rest go without it."""
+    cls, names = tree.cls, tree.context
+    blank: dict[str, None] = {}
+
+    def build(leaves: Sequence[Any]) -> Any:
+        values = [part(leaves) for part in parts]
+        if torch.compiler.is_compiling():
+            return _join(tree, values)
+        if not blank:
+            record = _join(tree, values)
+            if _only_stores(record, dict(zip(names, values, strict=True))):
+                blank.update(dict.fromkeys(vars(record)))
+            return record
+        record = OrderedDict.__new__(cls)
+        attributes = vars(record)
+        attributes.update(blank)
+        for name, value in zip(names, values, strict=True):
+            attributes[name] = value
+            OrderedDict.__setitem__(record, name, value)
+        return record
+
+    return build
+
+
+def _only_stores(record: Any, given: dict[str, Any]) -> bool:
+    """Whether `given` are its items and its attributes, beside which it has only fields that are None."""
+    attributes = vars(record)
+    return (
+        list(record) == list(given)
+        and attributes.keys() == {field.name for field in dataclasses.fields(record)}
+        and all(value is given.get(name) for name, value in (*record.items(), *attributes.items()))
+    )
 
 
 def extract(tree: Tree, value: Any) -> list[torch.Tensor]:
