@@ -10,7 +10,14 @@ import torch
 
 from aitune.plugin import ShapeGuard, decode_constant
 from aitune_backend_inductor.rewrites import rewrite
-from aitune_backend_inductor.torch_private import allow_fused_convolutions, compile_package, compiling, open_package
+from aitune_backend_inductor.rewrites.fp8 import has_fp8_products
+from aitune_backend_inductor.torch_private import (
+    allow_fused_convolutions,
+    compile_package,
+    compiling,
+    open_package,
+    reduce_rows_in_registers,
+)
 
 PROGRAM, PACKAGE = "exported.pt2", "model.pt2"
 TRACED_GUARD, GUARD = "traced.json", "shapes.json"
@@ -68,6 +75,8 @@ def compile_program(folder: Path, settings: Any, rewrites: list[str], device: st
             print(f"Places rewritten: {counts}")
             if counts.get("convolution_epilogues"):
                 allow_fused_convolutions()
+            if has_fp8_products(program):
+                reduce_rows_in_registers()
         compile_package(program, folder / PACKAGE, options)
         _drop_empty_weights(folder / PACKAGE)
         ShapeGuard.load(folder / TRACED_GUARD).narrowed(program).save(folder / GUARD)

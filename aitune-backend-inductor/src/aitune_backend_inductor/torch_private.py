@@ -15,6 +15,7 @@ import torch
 Flat = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 
 _MANY_RECOMPILES = 1 << 16
+_LONGEST_ROW = 8192
 
 
 def mode_options(mode: str | None) -> dict[str, Any]:
@@ -109,6 +110,24 @@ def schema_arguments(op: Any) -> list[tuple[str, Any]]:
 
 def mutates(op: Any) -> bool:
     return hasattr(op, "_schema") and bool(op._schema.is_mutable)
+
+
+def reduce_rows_in_registers() -> None:
+    """Inductor loops over a row of more than 1,024 values, so finding its scale and applying it reads it twice.
+
+    It lasts, so call it in a job only.
+    """
+    from torch._inductor.choices import InductorChoices
+    from torch._inductor.virtualized import V
+
+    class WholeRows(InductorChoices):
+        @staticmethod
+        def should_use_persistent_reduction(features: Any, cooperative_reduction: bool) -> bool:
+            length = features.reduction_numel
+            fits = length.is_number and length <= _LONGEST_ROW and not cooperative_reduction
+            return bool(fits or InductorChoices.should_use_persistent_reduction(features, cooperative_reduction))
+
+    V.set_choices_handler(WholeRows())
 
 
 def allow_fused_convolutions() -> None:

@@ -14,6 +14,10 @@ from aitune_backend_inductor.rewrites.linears import only_splits_last_axis, slic
 _DEPTH = 12  # more steps than quantising takes
 
 
+def has_fp8_products(program: torch.export.ExportedProgram) -> bool:
+    return any(node.target is aten._scaled_mm.default for node in program.graph.nodes)
+
+
 def _same_value(a: Any, b: Any, depth: int = _DEPTH) -> bool:
     if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):
         return len(a) == len(b) and all(_same_value(x, y, depth) for x, y in zip(a, b, strict=True))
