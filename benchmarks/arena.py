@@ -82,21 +82,20 @@ def compete(entries: list[Entry], folder: Path, parallel: int, build_limit_s: fl
     """Fill in each entry's result. Yields whenever there is more that is worth keeping."""
     workers: list[_Worker] = []
     deadline = time.monotonic() + build_limit_s
+    pool = ThreadPoolExecutor(parallel)
     try:
         workers.extend(_Worker(entry, folder / str(index)) for index, entry in enumerate(entries))
-        with ThreadPoolExecutor(parallel) as pool:
-            list(pool.map(lambda worker: worker.ask("import", worker.entry.builder), workers))
-            for stage in sorted({entry.stage for entry in entries}):
-                list(pool.map(lambda w: w.build(deadline), [w for w in workers if w.entry.stage == stage]))
+        list(pool.map(lambda worker: worker.ask("import", worker.entry.builder), workers))
+        for stage in sorted({entry.stage for entry in entries}):
+            list(pool.map(lambda w: w.build(deadline), [w for w in workers if w.entry.stage == stage]))
         ready = [worker for worker in workers if "failed" not in worker.entry.result]
         for case in dict.fromkeys(entry.case for entry in entries):
             _measure([worker for worker in ready if worker.entry.case == case])
             yield
         for extra in sorted({extra for entry in entries for extra in entry.extras}):
             asked = [worker for worker in ready if extra in worker.entry.extras]
-            with ThreadPoolExecutor(parallel) as pool:
-                for worker, reply in zip(asked, pool.map(methodcaller("ask", extra), asked), strict=True):
-                    worker.entry.result[extra] = reply
+            for worker, reply in zip(asked, pool.map(methodcaller("ask", extra), asked), strict=True):
+                worker.entry.result[extra] = reply
             yield
         unweighed = [worker for worker in ready if "held_mb" not in worker.entry.result]
         _weigh([worker for worker in unweighed if "torch_held_mb" in worker.entry.result])
@@ -104,6 +103,7 @@ def compete(entries: list[Entry], folder: Path, parallel: int, build_limit_s: fl
     finally:
         for worker in workers:
             worker.close()
+        pool.shutdown()  # only now: its threads wait for the workers
 
 
 def _weigh(workers: list[_Worker]) -> None:

@@ -79,7 +79,10 @@ def _aftermath(cases: dict[str, Case]) -> Iterator[Row]:
 
 
 def _choice(cases: dict[str, Case], device: str = "CPU") -> Iterator[Row]:
-    for runs in (case[AGAIN]["repeats"] for case in cases.values() if AGAIN in case):
+    for runs in (case[AGAIN].get("repeats") for case in cases.values() if AGAIN in case):
+        if not runs:
+            yield Row(f"Five {device} tunings: the winner, and the reported speed-up", None, 1.1, None, True)
+            continue
         names = set.intersection(*(set(run["latencies"]) for run in runs))
         typical = {name: statistics.median(run["latencies"][name] for run in runs) for name in names}
         regret = max(typical[run["winner"]] / min(typical.values()) for run in runs)
