@@ -15,7 +15,7 @@ import torch
 
 from aitune._base.torch_private import defining_module
 from aitune._build.flat import FlatModule
-from aitune._build.shape_guard import ShapeGuard
+from aitune._build.shape_guard import ShapeGuard, all_nodes
 from aitune._record.calls import inference
 from aitune._record.graph import GraphSpec, Sample, tracing_example
 from aitune._record.state import ModuleState
@@ -40,8 +40,7 @@ class Exported:
 
     def imports(self) -> tuple[str, ...]:
         """The packages that another process needs for this program's custom operators and tensor subclasses."""
-        graphs = [part.graph for part in self.program.graph_module.modules() if isinstance(part, torch.fx.GraphModule)]
-        targets = {node.target for graph in graphs for node in graph.nodes}
+        targets = {node.target for node in all_nodes(self.program)}
         used = {defining_module(target) or getattr(target, "namespace", "aten") for target in targets}
         packages = {name for name in used if name not in _BUILT_IN_OPERATORS and name in sys.modules}
         packages |= {type(tensor).__module__ for tensor in self.program.state_dict.values()}

@@ -158,10 +158,14 @@ def _affects_indexing(condition: Any) -> bool:
     return condition.rel_op == "==" or bool(left and right and not left & right) or _MAX_ELEMENTS in condition.args
 
 
-def _element_counts(program: torch.export.ExportedProgram) -> Iterator[Any]:
-    # What runs under autocast, or in a branch, is in a graph of its own.
+def all_nodes(program: torch.export.ExportedProgram) -> list[torch.fx.Node]:
+    """What runs under autocast, or in a branch, is in a graph of its own."""
     parts = [part for part in program.graph_module.modules() if isinstance(part, torch.fx.GraphModule)]
-    for node in (node for part in parts for node in part.graph.nodes):
+    return [node for part in parts for node in part.graph.nodes]
+
+
+def _element_counts(program: torch.export.ExportedProgram) -> Iterator[Any]:
+    for node in all_nodes(program):
         if isinstance(value := node.meta.get("val"), torch.Tensor):
             count = math.prod(map(symbolic, value.shape))
             yield from [] if isinstance(count, int) else [count]

@@ -173,16 +173,17 @@ def _builder(tree: Tree, positions: Iterator[int]) -> Callable[[Sequence[Any]], 
 def _record_builder(tree: Tree, parts: list[Callable[[Sequence[Any]], Any]]) -> Callable[[Sequence[Any]], Any]:
     """A `ModelOutput`'s constructor is slow. If the first one built only stores its fields, the rest go without it."""
     cls, names = tree.cls, tree.context
-    blank: dict[str, None] = {}
+    blank: dict[str, None] | None = None  # its fields once one was built, or empty if the constructor is needed
 
     def build(leaves: Sequence[Any]) -> Any:
+        nonlocal blank
         values = [part(leaves) for part in parts]
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or blank == {}:
             return _join(tree, values)
-        if not blank:
+        if blank is None:
             record = _join(tree, values)
-            if _only_stores(record, dict(zip(names, values, strict=True))):
-                blank.update(dict.fromkeys(vars(record)))
+            plain = _only_stores(record, dict(zip(names, values, strict=True)))
+            blank = dict.fromkeys(vars(record)) if plain else {}
             return record
         record = OrderedDict.__new__(cls)
         attributes = vars(record)

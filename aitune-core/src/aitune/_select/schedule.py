@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -53,7 +54,7 @@ def prepare(attempt: Attempt, rivals: Sequence[Attempt] = (), upcoming: Sequence
         for candidates in upcoming:
             others += _start_due(pool, candidates(), spare_cores) if spare_cores() else []
         with phase("compile", subject.name, subject.graph.name, _names(own)):
-            _finish(pool, own, terms.deadline)
+            _finish(pool, own)
             _finish(pool, others, time.monotonic() + _WAIT_FOR_OTHERS * terms.seconds_left())
 
 
@@ -70,7 +71,7 @@ def _start_due(pool: JobPool, attempts: Sequence[Attempt], has_room: Callable[[]
     return started
 
 
-def _finish(pool: JobPool, started: _Started, deadline: float) -> None:
+def _finish(pool: JobPool, started: _Started, deadline: float = math.inf) -> None:
     for (attempt, _), outcome in zip(started, pool.outcomes([future for _, future in started], deadline), strict=True):
         attempt.trial.seconds["compile"] = attempt.trial.seconds.get("compile", 0.0) + outcome.seconds
         if outcome.error and not attempt.ended:

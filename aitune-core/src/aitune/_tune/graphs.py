@@ -133,7 +133,8 @@ class Turn:
             else:
                 with self, inference(graph.spec.autocast):
                     self._contest._take_turn(self._terms, [turn.upcoming for turn in later])
-                    tuned = self._recalled() or self._contested()
+                    verdict = self._verdict()
+                    tuned = self._recalled(verdict) or self._contested(verdict)
                     self._drop_idle_captures(tuned)
                 if report.reason == NOTHING_CORRECT:
                     self._raise_if_wanted()
@@ -154,14 +155,14 @@ class Turn:
         if not self._options.ignore_failing_modules:
             raise TuningError(f"{slot.name} {report.name} cannot be tuned: {report.reason}")
 
-    def _recalled(self) -> TunedGraph | None:
-        if not ((verdict := self._verdict()) and verdict.exists()):
+    def _recalled(self, verdict: Path | None) -> TunedGraph | None:
+        if not (verdict and verdict.exists()):
             return None
         with control_output(self._contest._folder / "build.log"):
             return recall(verdict, self._contest, named=self._work.strategy.backends is not None)
 
-    def _contested(self) -> TunedGraph:
-        slot, graph, contest, verdict = self._work.slot, self._work.graph, self._contest, self._verdict()
+    def _contested(self, verdict: Path | None) -> TunedGraph:
+        slot, graph, contest = self._work.slot, self._work.graph, self._contest
         token = current_contest.set(contest)
         try:
             arguments = (slot.module, slot.name, graph.spec, graph.data, graph.device, contest._folder)
@@ -174,10 +175,10 @@ class Turn:
 
     def _drop_idle_captures(self, tuned: TunedGraph) -> None:
         """Verifying captured shapes that another winner serves, or that were only the edge of a range."""
+        reference = self._contest._subject.reference
+        timed = [probe.tensors for probe in reference.by_batch_size.values()]
+        likely = [*timed, *(probe.tensors for probe in reference.probes if probe.recorded)]
         for route in tuned.live_routes():
-            reference = self._contest._subject.reference
-            timed = [probe.tensors for probe in reference.by_batch_size.values()]
-            likely = [*timed, *(probe.tensors for probe in reference.probes if probe.recorded)]
             assert route.active is not None
             keep_captures(route.active.backend, [t for t in likely if tuned.route(shapes_of(t)) is route])
 
