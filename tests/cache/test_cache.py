@@ -5,14 +5,15 @@ import torch
 from torch import nn
 
 import aitune.torch as ait
-from aitune._base.host import describe_host
+from aitune._base.host import describe_host, package_version
 from aitune._cache import store
+from aitune._cache.fingerprint import key_of
 from aitune._cli import main
 from aitune.plugin import CompiledBackend, Job
 from aitune.torch import backend as backends
-from aitune.torch.tune_strategy import FastestStrategy
+from aitune.torch.tune_strategy import FastestStrategy, ProfilingConfig
 from backend_support import jobs_here
-from support import graphs, mlp, served, tuned
+from support import forced, graphs, mlp, run_python, served, tuned
 
 X = torch.linspace(-1, 1, 12).reshape(3, 4)
 
@@ -91,6 +92,56 @@ def test_whatever_matters_is_in_the_key(builds, monkeypatch):
     host = describe_host(torch.device("cpu"))
     monkeypatch.setattr("aitune._cache.fingerprint.describe_host", lambda _: {**host, "device_name": "another"})
     assert builds(model) == (1, False)
+
+
+def test_an_upgrade_of_a_library_that_a_plugin_drives_is_in_the_key(builds, monkeypatch):
+    model = nn.Linear(4, 2)
+    builds(model)
+    upgraded = lambda name: "99" if name == "onnxscript" else package_version(name)  # noqa: E731
+    monkeypatch.setattr("aitune._cache.fingerprint.package_version", upgraded)
+    assert builds(model) == (1, False)
+
+
+def test_a_build_is_not_reused_for_wider_ranges(builds):
+    model = nn.Linear(4, 2)
+    builds(model)
+    before, wider = Baked.jobs, forced(Baked())
+    wider.profiling_config = ProfilingConfig(batch_sizes=[64])
+    (graph,) = graphs(ait.optimize(model, X, strategy=wider))
+    assert Baked.jobs == before + 1 and 64 in graph.selected[0].serves
+
+
+def test_a_built_in_method_is_keyed_with_its_owner():
+    assert key_of({"limit": 1}.get) == key_of({"limit": 1}.get) != key_of({"limit": 2}.get)
+    assert None is not key_of(torch.dist) != key_of(torch.cdist)
+
+
+@pytest.mark.slow
+def test_another_process_finds_the_same_builds_and_verdicts():
+    script = """
+        import torch
+        from torch import dist
+        import aitune.torch as ait
+        from aitune._cache.fingerprint import key_of
+        from aitune._select.candidates import collect_offers
+        from aitune.plugin import CudaGraphs, Target
+        from support import graphs, small_bert, tokens, tuned
+
+        class Offers(ait.backend.TorchEagerBackend):
+            def build(self, module, graph_spec, data, device, cache_dir):
+                offers = collect_offers(Target(torch.nn.Conv2d(1, 1, 1), graph_spec, device, 0.5))
+                print(*(key_of(CudaGraphs(offer.backend)) for offer in offers.candidates), file=open("keys", "w"))
+                return super().build(module, graph_spec, data, device, cache_dir)
+
+        torch.manual_seed(0)
+        model, data = small_bert(), tokens(2, 8)
+        tuned(model, data, Offers(), clear_cache=True)
+        tuned(model, data, metric=lambda expected, actual: float(dist(expected[0], actual[0])))
+        print(*open("keys").read().split(), *sorted(ait.config.cache_dir.glob("builds/*/*")), sep="\\n")
+    """
+    first, second = (run_python(script, env={"PYTHONHASHSEED": seed}).stdout.split() for seed in "12")
+    assert first == second and "None" not in first
+    assert sum("verdict-" in line for line in first) == 2 and len(first) > 8
 
 
 @pytest.mark.parametrize("damage", ["compiled", "verdict.json"])

@@ -1,4 +1,4 @@
-"""Keys that change whenever a build or a verdict could."""
+"""Keys that change whenever a build or a verdict could, and are the same in every process."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import shutil
 import types
 from collections.abc import Container
@@ -19,8 +20,9 @@ import attrs
 import numpy as np
 import torch
 
+from aitune._base import plugins
 from aitune._base.classes import class_name
-from aitune._base.host import describe_host
+from aitune._base.host import describe_host, package_version
 from aitune._record.codec import encode_graph
 from aitune._record.graph import GraphSpec, Sample, shapes_of
 from aitune._record.held import held_tables
@@ -54,6 +56,8 @@ def _class(cls: type) -> str:
         if base.__module__.partition(".")[0] not in ("torch", "builtins", "abc")
         for name, member in vars(base).items()
         if isinstance(function := getattr(member, "__wrapped__", member), types.FunctionType)
+        # attrs writes the hash of a string into this one, and Python salts those anew in each process.
+        and not (name == "__hash__" and function.__code__.co_filename.startswith("<attrs"))
     ]
     return digest(class_name(cls), members)
 
@@ -63,8 +67,11 @@ def settings(value: Any, depth: int = 0) -> Any:
     if depth > _MAX_DEPTH:
         raise UnkeyableError
     inner = functools.partial(settings, depth=depth + 1)
-    if type(value) in ATOMS or isinstance(value, (enum.Enum, PurePath, types.BuiltinFunctionType, torch.layout)):
+    if type(value) in ATOMS or isinstance(value, (enum.Enum, PurePath, torch.layout)):
         return repr(value)
+    if isinstance(value, types.BuiltinFunctionType):  # by name, since its repr may hold an address
+        owner = value.__self__
+        return value.__module__, value.__qualname__, None if isinstance(owner, types.ModuleType) else inner(owner)
     if isinstance(value, (list, tuple)):
         return list(map(inner, value))
     if isinstance(value, dict):
@@ -141,6 +148,24 @@ def _switches() -> tuple[Any, ...]:
     return (*products, *attention, str(torch.get_default_dtype()), torch.are_deterministic_algorithms_enabled())
 
 
+@functools.cache
+def _required_by(distribution: str) -> list[str]:
+    import importlib_metadata
+
+    try:
+        requirements = importlib_metadata.requires(distribution) or []
+    except importlib_metadata.PackageNotFoundError:
+        return []
+    return [re.split(r"[^\w.-]", requirement, maxsplit=1)[0] for requirement in requirements]
+
+
+def _libraries() -> dict[str, str | None]:
+    """The versions of what the plugins drive: an engine or an export belongs to the library that made it."""
+    plugins.plugin_manager()
+    names = {name for distribution in plugins.versions for name in _required_by(distribution)}
+    return {name: package_version(name) for name in sorted(names)}
+
+
 def graph_key(
     module: torch.nn.Module, graph: GraphSpec, data: list[Sample], device: torch.device, operators: str
 ) -> str:
@@ -161,6 +186,7 @@ def graph_key(
         spec,
         sorted(shapes_of(graph.tensors(sample)) for sample in data),
         describe_host(device),
+        _libraries(),
         _switches(),
         shutil.which(os.environ.get("CXX", "g++")),
     )

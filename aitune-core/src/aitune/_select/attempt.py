@@ -76,7 +76,9 @@ class Attempt:
         self.tolerance = subject.terms.tolerance_for(candidate.backend if named else None)
         description = str(candidate.backend.describe())
         self._key = key_of(candidate.backend, self.tolerance)
-        self.folder = subject.folder / f"{slug(description)}-{digest(subject.key, self._key or number)[:12]}"
+        # A strategy may have widened the axes since the graph was keyed, and some builds hold their ranges.
+        key = digest(subject.key, list(subject.graph.axes.values()), self._key or number)
+        self.folder = subject.folder / f"{slug(description)}-{key[:12]}"
         self.trial = Trial(description, "slower")
 
     def update(self, **changes: Any) -> None:
