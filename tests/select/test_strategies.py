@@ -321,6 +321,31 @@ def test_a_stand_by_at_a_precision_that_was_too_low_is_not_built(register):
     assert [trial.status for trial in found[:3]] == ["inaccurate", "skipped", "selected"]
 
 
+@pytest.mark.parametrize(
+    ("errors", "statuses"),
+    [([1, 0, 0], ["inaccurate", "correct", "skipped"]), ([1, 1, 0], ["inaccurate", "inaccurate", "skipped"])],
+)
+def test_one_stand_by_is_built_at_a_precision_that_another_candidate_bore(register, errors, statuses):
+    def rounded(name, error):
+        return Transformed(Snapshot(lambda results: tuple(y + error for y in results), name), [Precision(torch.bfloat16)])
+
+    class Offering(Snapshot):
+        @classmethod
+        def offer_candidates(cls, target):
+            mates = [Candidate(rounded(f"mate {n}", error), 998 - n, "mine") for n, error in enumerate(errors)]
+            return [Candidate(rounded("other", 0), 999), *mates]
+
+    class Plugin:
+        @hookimpl
+        def aitune_backends(self):
+            return [Offering]
+
+    register(Plugin())
+    found = trials(ait.optimize(mlp(), torch.randn(2, 8), tolerance=0.1, time_budget_s=9))
+    mates = [trial.status for name, trial in found.items() if name.startswith("mate")]
+    assert ["correct" if status in ("selected", "slower") else status for status in mates] == statuses
+
+
 @pytest.mark.parametrize("backends", [[], [TorchEagerBackend], TorchEagerBackend(), ["eager"]])
 def test_backends_must_be_a_list_of_instances(backends):
     with pytest.raises((TypeError, ValueError), match=r"[Bb]ackend"):

@@ -36,6 +36,7 @@ from aitune_backend_inductor.torch_private import open_package
 _MIN_SECONDS = 25
 # A job copies the weights into the export, the package, the cache and the checkpoint, and holds them on the GPU twice.
 LARGE_BYTES = 2 << 30
+_FOLDED_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
 
 
 def _known_rewrites(_: Any, field: Any, names: Any) -> None:
@@ -76,8 +77,12 @@ class TorchInductorAotBackend(CompiledBackend):
         plain = [Candidate(stack, top - 2 * rank, "inductor", _MIN_SECONDS) for rank, stack in enumerate(stacks)]
         if large:
             return plain
+        on_gpu = target.device.type == "cuda"
+        if on_gpu and any(isinstance(part, _FOLDED_NORMS) for part in target.module.modules()):
+            # Folding a batch norm rounds half-precision weights again, which can cost the last of the tolerance.
+            plain.insert(1, Candidate(stacked(cls, target)[0], top, "inductor", _MIN_SECONDS))
         # On a GPU a vendor's fused kernel can lose, so both are measured. On a CPU the rewrites only remove work.
-        group = None if target.device.type == "cuda" else "inductor"
+        group = None if on_gpu else "inductor"
         return [
             Candidate(stacked(lambda: cls(freezing=True, rewrites=True), target)[0], 80, group, _MIN_SECONDS),
             *plain,

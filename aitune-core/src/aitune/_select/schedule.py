@@ -100,10 +100,15 @@ def _precisions(backend: Backend | None) -> list[str]:
 
 
 def _doomed_by(attempt: Attempt, earlier: Sequence[Attempt]) -> Attempt | None:
-    """A mate that was inaccurate at the same precision. Its stand-by would spend a build to round alike."""
+    """A mate that was inaccurate at the same precision. Its stand-by would spend a build to round alike.
+
+    If another candidate was correct at that precision, the fault may be the mate's own, so it takes two.
+    """
     lowered = _precisions(attempt.candidate.backend)
-    inaccurate = [other for other in _mates(attempt, earlier) if lowered and other.trial.status == "inaccurate"]
-    return next((other for other in inaccurate if _precisions(other.candidate.backend) == lowered), None)
+    alike = [other for other in earlier if lowered and _precisions(other.candidate.backend) == lowered]
+    inaccurate = [other for other in _mates(attempt, alike) if other.trial.status == "inaccurate"]
+    forgiven = 1 if any(other.correct for other in alike) else 0
+    return inaccurate[0] if len(inaccurate) > forgiven else None
 
 
 def _ruled_out(attempt: Attempt, earlier: Sequence[Attempt]) -> bool:
