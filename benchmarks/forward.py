@@ -12,6 +12,7 @@ from typing import Any
 
 import filelock
 import torch
+import transformers as hf
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import aitune.torch as ait
@@ -42,6 +43,13 @@ def eager(model: str, batch: int, device: str) -> Contestant:
     return contestant
 
 
+def _drop_attention_mask(module: torch.nn.Module) -> None:
+    """Once traced, transformers builds a mask that masks nothing, but not for an attention under another name."""
+    if isinstance(module, hf.PreTrainedModel) and module.config._attn_implementation == "sdpa":
+        hf.AttentionInterface.register("unmasked", hf.AttentionInterface()["sdpa"])
+        module.set_attn_implementation("unmasked")
+
+
 def compiled(
     model: str, batch: int, device: str, mode: str | None, half: bool = False, freezing: bool = False
 ) -> Contestant:
@@ -50,6 +58,8 @@ def compiled(
     if half:  # the inputs too, outside the timing
         module.half()
         inputs = {name: x.half() if x.is_floating_point() else x for name, x in inputs.items()}
+        if "attention_mask" not in inputs:
+            _drop_attention_mask(module)
     torch._inductor.config.freezing, torch.backends.cudnn.benchmark = freezing, True
     fast = torch.compile(module, mode=mode)
     if mode is None:
@@ -87,6 +97,7 @@ def optimized(
     winner = winner_at(ait.get_report(fast), batch)
     contestant = _ready(lambda: fast(**inputs), expected, start, winner=winner.candidate if winner else "the original")
     contestant.facts["stats"] = ait.stats(fast)
+    print(ait.get_report(fast))
     if save_to:
         ait.save(fast, save_to)
     return contestant

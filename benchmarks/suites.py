@@ -62,8 +62,8 @@ def families(folder: Path) -> list[Entry]:
         entry = _entries(model, batch, "cuda")
         entries += [
             entry(EAGER, "eager", 0),
-            entry(OURS, "optimized", 0),
-            entry(B[0], "compiled", 0, mode="reduce-overhead", half=True),
+            entry(OURS, "optimized", 0, ("kernels",)),
+            entry(B[0], "compiled", 0, ("kernels",), mode="reduce-overhead", half=True),
         ]
     return entries
 
