@@ -327,7 +327,8 @@ def test_a_stand_by_at_a_precision_that_was_too_low_is_not_built(register):
 )
 def test_one_stand_by_is_built_at_a_precision_that_another_candidate_bore(register, errors, statuses):
     def rounded(name, error):
-        return Transformed(Snapshot(lambda results: tuple(y + error for y in results), name), [Precision(torch.bfloat16)])
+        shifted = Snapshot(lambda results: tuple(y + error for y in results), name)
+        return Transformed(shifted, [Precision(torch.bfloat16)])
 
     class Offering(Snapshot):
         @classmethod
