@@ -22,8 +22,12 @@ from aitune_backend_inductor.torch_private import (
 PROGRAM, PACKAGE = "exported.pt2", "model.pt2"
 TRACED_GUARD, GUARD = "traced.json", "shapes.json"
 # The host's code only launches kernels. Probing the CPU takes a compilation and a new process for each of its vector
-# extensions, and precompiling the header costs more than its one use saves.
-_ON_ACCELERATOR = {"cpp.vec_isa_ok": False, "aot_inductor.precompile_headers": False}
+# extensions, precompiling the header costs more than its one use saves, and optimising triples the C++ compiler's time.
+_ON_ACCELERATOR = {
+    "cpp.vec_isa_ok": False,
+    "aot_inductor.precompile_headers": False,
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+}
 # The code's library is never unloaded, so weights inside it would stay in memory for good.
 _WEIGHTS_APART = {
     "aot_inductor.package_constants_in_so": False,

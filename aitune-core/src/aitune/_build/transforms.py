@@ -16,6 +16,7 @@ from aitune._build.backend import Backend, FlatBackend, Requirements
 from aitune._build.compiled import CompiledBackend
 from aitune._build.flat import FlatModule
 from aitune._build.registry import load_backend, runner_of, save_backend
+from aitune._build.sharing import shared_copy
 from aitune._jobs.job import Job
 from aitune._record.graph import GraphSpec, Sample, Shapes, fresh
 from aitune._record.tree import builder, extract
@@ -95,7 +96,12 @@ class Transformed(FlatBackend):
         self, module: torch.nn.Module, graph: GraphSpec, data: list[Sample], needs_module: bool
     ) -> tuple[torch.nn.Module, GraphSpec, list[Sample]]:
         flat_data: list[Sample] = [(tuple(map(fresh, graph.tensors(sample))), {}) for sample in data]
-        return self._apply(module, graph, data) if needs_module else module, graph.flat(), flat_data
+        if not needs_module:
+            return module, graph.flat(), flat_data
+        # A plugin's transform may decide things as it is applied, and other backends may change the copy.
+        known = self._self_contained and all(type(t).__module__.startswith("aitune._") for t in self.transforms)
+        recipe = tuple(t.describe() for t in self.transforms) if known and module is graph.origin() else None
+        return *shared_copy(recipe, graph, lambda: self._apply(module, graph, data)), flat_data
 
     def compile_jobs(
         self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path

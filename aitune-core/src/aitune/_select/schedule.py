@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from aitune._base.events import phase
 from aitune._build.backend import Backend
 from aitune._build.precision import Precision
+from aitune._build.sharing import sharing_copies
 from aitune._jobs.job import Outcome
 from aitune._jobs.pool import JobPool, capacity
 from aitune._record.calls import inference
@@ -43,16 +44,17 @@ def prepare(attempt: Attempt, rivals: Sequence[Attempt] = (), upcoming: Sequence
     subject, terms = attempt.subject, attempt.subject.terms
     deadline = terms.deadline - min(_RESERVE_S, _RESERVE_SHARE * terms.seconds_left())
     with JobPool(deadline, terms.build_timeout_s) as pool:
-        if not (own := _start(pool, attempt)):
-            return
-        own += _start_due(pool, rivals, lambda: pool.unfinished < 2 * capacity())
 
         def spare_cores() -> bool:
             return pool.unfinished < capacity() and not all(future.done() for _, future in own)
 
         others: _Started = []
-        for candidates in upcoming:
-            others += _start_due(pool, candidates(), spare_cores) if spare_cores() else []
+        with sharing_copies():
+            if not (own := _start(pool, attempt)):
+                return
+            own += _start_due(pool, rivals, lambda: pool.unfinished < 2 * capacity())
+            for candidates in upcoming:
+                others += _start_due(pool, candidates(), spare_cores) if spare_cores() else []
         with phase("compile", subject.name, subject.graph.name, _names(own)):
             _finish(pool, own)
             _finish(pool, others, time.monotonic() + _WAIT_FOR_OTHERS * terms.seconds_left())
