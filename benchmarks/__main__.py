@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.arena import compete
+from benchmarks.arena import Entry, compete
 from benchmarks.render import render
 from benchmarks.results_file import RESULTS, write_results
 from benchmarks.suites import NEEDS_NO_GPU, SUITES
@@ -23,6 +23,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", help=f"from {', '.join(SUITES)}; by default, all that this host can run")
     parser.add_argument("--render", action="store_true", help="measure nothing")
     parser.add_argument("--only", default="", help="only the cases whose name holds this text")
+    parser.add_argument("--contestant", action="append", help="only this contestant; may be given several times")
     parser.add_argument(
         "--results", type=Path, default=RESULTS, help="another folder for the JSON; nothing is rendered"
     )
@@ -35,6 +36,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the workers end, and their logs are kept
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no suite is called {unknown.pop()!r}")
+    if (options.only or options.contestant) and options.results == RESULTS:
+        parser.error("part of a suite would replace the whole one's results, so name another folder with --results")
     runnable = [name for name in SUITES if name in NEEDS_NO_GPU or torch.cuda.is_available()]
     if missing := set(options.suites) - set(runnable):
         parser.error(f"the suite {missing.pop()!r} needs a CUDA device")
@@ -45,11 +48,15 @@ def main() -> None:
         render()
 
 
+def _is_wanted(entry: Entry, options: argparse.Namespace) -> bool:
+    return options.only in entry.case and (not options.contestant or entry.name in options.contestant)
+
+
 def _run(names: list[str], options: argparse.Namespace) -> None:
     on_gpu = not set(names) <= set(NEEDS_NO_GPU)
     folder = Path(tempfile.mkdtemp(prefix="aitune-benchmark-"))
     try:
-        suites = {name: [entry for entry in SUITES[name](folder) if options.only in entry.case] for name in names}
+        suites = {name: [entry for entry in SUITES[name](folder) if _is_wanted(entry, options)] for name in names}
         everyone = [entry for entries in suites.values() for entry in entries]
         for entry in everyone if options.time_budget_s else ():
             if entry.builder == "forward:optimized" or entry.arguments.get("way") == "ours":
