@@ -85,9 +85,10 @@ def main() -> None:
         command, *arguments = json.loads(line)
         try:
             if command == "import":
-                builder, reply = pkgutil.resolve_name(f"benchmarks.{arguments[0]}"), {}
+                builder, reply = f"benchmarks.{arguments[0]}", {}
+                pkgutil.resolve_name(builder)  # ahead of the builds, whose times it would lengthen
             elif command == "build":
-                contestant = builder(**arguments[0])
+                contestant = pkgutil.resolve_name(builder)(**arguments[0])
                 reply = contestant.facts
             elif command == "turn":
                 reply = turn(contestant.call, *arguments)
