@@ -6,6 +6,7 @@ import importlib.util
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -240,6 +241,22 @@ def test_a_backend_that_fails_while_serving_is_retired(warned):
     fast = tuned(model, x, Snapshot(edit))
     assert all(torch.equal(fast(x), model(x)) for _ in range(120))
     assert min(served(fast)) > 0 and warned().count("the hundredth call") == 1
+
+
+@pytest.mark.parametrize("allocate", [torch.empty, np.empty, bytearray])
+def test_a_backend_that_runs_out_of_memory_while_serving_stays(allocate):
+    short = []
+
+    def edit(result):
+        if short:
+            allocate(short.pop())
+        return result
+
+    model, x = mlp(), torch.randn(2, 8)
+    fast = tuned(model, x, Snapshot(edit))
+    short.append(1 << 50)
+    assert all(torch.equal(fast(x), model(x)) for _ in range(3))
+    assert served(fast) == (2, 1)
 
 
 def test_an_input_that_the_original_refuses_does_not_retire_the_backend():

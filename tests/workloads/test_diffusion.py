@@ -93,15 +93,20 @@ def test_losers_are_let_go_and_running_out_of_memory_costs_one_candidate():
     assert served(fast) == (1, 0)
 
 
+def fail_as_a_gpu_does(_):
+    raise torch.OutOfMemoryError("CUDA out of memory")
+
+
 @pytest.mark.parametrize("costs", [(1, 2), (2, 1)])
-def test_room_for_one_candidate_at_a_time_is_enough(costs):
+@pytest.mark.parametrize("allocate", [torch.empty, bytearray, fail_as_a_gpu_does])
+def test_room_for_one_candidate_at_a_time_is_enough(costs, allocate):
     clock, built = Clock(), weakref.WeakSet()
 
     class Large(Paced):
         def build(self, *args):
             gc.collect()
             if built:
-                raise torch.OutOfMemoryError("CUDA out of memory")
+                allocate(1 << 50)
             built.add(self)
             return self
 

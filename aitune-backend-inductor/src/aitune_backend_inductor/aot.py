@@ -117,7 +117,7 @@ class TorchInductorAotBackend(CompiledBackend):
 
     def run_flat(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         with self._lock:
-            outputs = self._run(list(tensors))
+            outputs = self._run(tensors)
         return self._unaliased(tensors, outputs)
 
     def describe(self) -> str:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
 import torch
+
+from aitune_backend_inductor.causes import with_cause
 
 Flat = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 
@@ -80,14 +82,23 @@ def compile_package(program: torch.export.ExportedProgram, path: Path, options: 
     torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
 
 
-def open_package(path: Path, device: torch.device) -> Flat:
+def open_package(path: Path, device: torch.device) -> Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]:
     """A compiled package as a function. `aoti_load_package` would import the compiler, and look for g++."""
     index = device.index if device.type == "cuda" else -1
-    # Single-threaded, it records no CUDA events, and so can be captured in a graph.
-    with torch.cuda.device(index):  # the loader would leave its device as the current one
-        run: Flat = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, index).boxed_run
+    try:
+        with torch.cuda.device(index):  # the loader would leave its device as the current one
+            # Single-threaded, it records no CUDA events, and so can be captured in a graph.
+            boxed: Flat = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, index).boxed_run
+    except RuntimeError as error:
+        raise with_cause(error) from None
 
-    def on_its_device(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    def run(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        try:
+            return boxed(list(tensors))  # it empties the list
+        except RuntimeError as error:
+            raise with_cause(error) from None
+
+    def on_its_device(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         with torch.cuda.device(index):  # it runs on the current device's stream
             return run(tensors)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from aitune._base.config import config
+from aitune._base.shortage import is_out_of_memory
 from aitune._base.text import printable, summary
 from aitune._base.torch_private import is_traced, set_grad_enabled
 from aitune._dispatch.gradients import with_backward
@@ -201,7 +202,7 @@ class Entry:
             reason = REFUSED
         elif not self._trusted:
             reason, self._refusal = REFUSED, original(REFUSED, detail, uncovered=True)
-        elif not isinstance(error, torch.OutOfMemoryError):
+        elif not is_out_of_memory(error):
             self._route.retire(reason)
         ledger.note(reason, detail)
         return result

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from aitune._base.config import config
+from aitune._base.shortage import is_out_of_memory
 from aitune._base.text import summary
 from aitune._base.torch_private import is_traced
 from aitune._build.replay import without_replay
@@ -51,7 +52,7 @@ class StepCode:
             result = original(**inputs)
             if checking or isinstance(error, NotCoveredError):
                 self._refuse(REFUSED, error)
-            elif not isinstance(error, torch.OutOfMemoryError):
+            elif not is_out_of_memory(error):
                 route.retire(FAILED)
                 self._refuse(route.why_retired, error)
             return result

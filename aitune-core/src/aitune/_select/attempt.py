@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import logging
-import re
 import shutil
 import signal
 import threading
@@ -20,6 +19,7 @@ import torch
 
 from aitune._base.events import phase
 from aitune._base.output import control_output
+from aitune._base.shortage import is_out_of_memory
 from aitune._base.text import slug, summary
 from aitune._build.backend import Backend, Candidate
 from aitune._build.registry import build_backend, module_for, runner_of, unbuilt_copy
@@ -103,8 +103,7 @@ class Attempt:
 
     @property
     def ran_out_of_memory(self) -> bool:
-        # Compiled code and jobs report it only in words.
-        return self.error is not None and bool(re.search(r"OutOfMemory|out of memory", repr(self.error)))
+        return self.error is not None and is_out_of_memory(self.error)
 
     def reopen(self) -> None:
         self.update(status="slower", reason="")

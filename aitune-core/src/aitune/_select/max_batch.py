@@ -12,6 +12,7 @@ import torch
 
 from aitune._base.host import release_memory
 from aitune._base.output import control_output
+from aitune._base.shortage import is_out_of_memory
 from aitune._build.backend import Backend
 from aitune._build.registry import build_backend, runner_of
 from aitune._measure.profiling import ProfilingConfig
@@ -70,8 +71,8 @@ def _grow(
         try:
             call = functools.partial(run, list(map(resized, tensors, shapes)))
             latency = statistics.median(race([call], config, device, deadline)[0])
-        except (RuntimeError, MemoryError) as error:
-            if not sizes or not (isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "memory" in str(error)):
+        except Exception as error:
+            if not sizes or not is_out_of_memory(error):
                 raise
             print(f"Batch size {size}: out of memory")
             break

@@ -12,6 +12,7 @@ import attrs
 
 from aitune._base.files import replacing
 from aitune._base.plugins import offered
+from aitune._base.shortage import is_out_of_memory
 from aitune._base.text import summary
 from aitune._build.backend import Backend
 from aitune._cache.fingerprint import key_of
@@ -27,7 +28,7 @@ logger = logging.getLogger("aitune")
 
 _FILE = "verdict.json"
 # Failures that say more about the moment than about the candidate.
-_PASSING = re.compile(r"SIGKILL|MemoryError|out of memory|No space left|\bRay\b")
+_PASSING = re.compile(r"SIGKILL|No space left|\bRay\b")
 
 
 def verdict_folder(strategy: TuneStrategy, options: Options, graph_folder: Path) -> Path | None:
@@ -44,7 +45,8 @@ def verdict_folder(strategy: TuneStrategy, options: Options, graph_folder: Path)
 def remember(folder: Path, graph: TunedGraph, report: GraphReport) -> None:
     if not report.selected and not any(trial.status == "slower" for trial in report.trials):
         return  # nothing worked, and the cause may be mended by next time
-    if any(trial.status == "failed" and _PASSING.search(trial.reason) for trial in report.trials):
+    failures = [trial.reason for trial in report.trials if trial.status == "failed"]
+    if any(_PASSING.search(reason) or is_out_of_memory(reason) for reason in failures):
         return
     try:
         shutil.rmtree(folder, ignore_errors=True)
