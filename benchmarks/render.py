@@ -16,7 +16,7 @@ from benchmarks.targets import Row, best, rows
 ROOT = RESULTS.parent.parent
 PEAK_FLOPS = 790e12  # dense fp16 products, as measured on an H200
 _VENDOR = re.compile("nvjet|xmma|cutlass|cudnn|cublas|flash|conv|gemm|gemv")
-_HEADLINES = re.compile(r"Six GPU cases against (eager|A|B)$|Generation|A diffusion|BERT on mixed|Three CPU")
+_HEADLINES = re.compile(r"Six GPU cases against (eager|A)$|Generation|A diffusion|BERT on mixed|Three CPU")
 
 Results = dict[str, Any]
 

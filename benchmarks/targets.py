@@ -109,7 +109,7 @@ def _workloads(cases: dict[str, Case]) -> Iterator[Row]:
     yield Row("Generation against transformers' compiled static cache", gain(generation), 1.5, 2.5)
     yield Row("A diffusion pipeline against `torch.compile` on its denoiser", gain(diffusion), 1, 1.5)
     yield Row("The same, with a tolerance that admits fp8", gain(diffusion, "AITune, fp8 admitted"), 1.2, 1.5)
-    yield Row("BERT on mixed lengths against fp16 `torch.compile(dynamic=True)`", gain(stream), 1.5)
+    yield Row("BERT on mixed lengths seen before, against fp16 `torch.compile(dynamic=True)`", gain(stream), 1.5)
 
 
 def _cpu(cases: dict[str, Case]) -> Iterator[Row]:
