@@ -6,9 +6,9 @@ from torch import nn
 
 import aitune.torch as ait
 from aitune._base.host import describe_host, package_version
+from aitune._builtin.cli import main
 from aitune._cache import store
 from aitune._cache.fingerprint import key_of
-from aitune._cli import main
 from aitune.plugin import CompiledBackend, Job
 from aitune.torch import backend as backends
 from aitune.torch.tune_strategy import FastestStrategy, ProfilingConfig
@@ -123,7 +123,7 @@ def test_another_process_finds_the_same_builds_and_verdicts():
         from torch import dist
         import aitune.torch as ait
         from aitune._cache.fingerprint import key_of
-        from aitune._select.candidates import collect_offers
+        from aitune._search.candidates import collect_offers
         from aitune.plugin import CudaGraphs, Target
         from support import graphs, small_bert, tokens, tuned
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import aitune.torch as ait
-from aitune._cli import main
+from aitune._builtin.cli import main
 from aitune.errors import CheckpointError
 from support import mlp
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import aitune
 import aitune.torch as ait
-from aitune._cli import main
+from aitune._builtin.cli import main
 from aitune.plugin import CudaGraphs, Precision, Transformed
 from aitune.torch.backend import TorchEagerBackend, TorchInductorAotBackend, TorchInductorJitBackend
 from support import Snapshot, forced, mlp, run_python, served, small_bert, tokens, tuned

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import aitune.torch as ait
-from aitune._cli import main
+from aitune._builtin.cli import main
 from aitune.errors import CheckpointError, IncompatibleHostError
 from support import mlp, served
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 
-from aitune._dispatch.watch import MAX_DOUBTS
+from aitune._runtime.watch import MAX_EPOCHS
 from support import ExportedProgram, Function, Snapshot, mlp, served, tuned
 
 X = torch.linspace(-1, 1, 16).reshape(2, 8)
@@ -44,10 +44,10 @@ def test_an_edit_inside_a_held_object_is_followed(change):
 def test_an_edit_that_changes_no_answer_keeps_tuned_code_unless_it_never_ends(warned):
     model = Configured()
     fast = tuned(model, X, ExportedProgram())
-    for label in range(MAX_DOUBTS + 3):
+    for label in range(MAX_EPOCHS + 3):
         model.config.label = label
         assert torch.equal(fast(X), model(X))
-    assert served(fast) == (MAX_DOUBTS, 3) and "config keeps changing" in warned()
+    assert served(fast) == (MAX_EPOCHS, 3) and "config keeps changing" in warned()
 
 
 def test_tuning_puts_back_a_list_that_is_the_modules_state():

@@ -7,8 +7,8 @@ from pipelines import Refusing, Stack
 from torch import nn
 
 import aitune.torch as ait
-from aitune._cli import main
-from aitune._jit.switch import reset, save_report
+from aitune._builtin.cli import main
+from aitune._builtin.jit.switch import reset, save_report
 from aitune.torch import jit
 from aitune.torch.jit.config import JITMode
 from aitune.torch.tune_strategy import FastestStrategy

@@ -1,7 +1,7 @@
 import pytest
 
 import aitune.torch as ait
-from aitune._jit.switch import reset
+from aitune._builtin.jit.switch import reset
 from aitune.torch import jit
 from support import Snapshot, forced
 

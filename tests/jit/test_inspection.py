@@ -9,7 +9,7 @@ import torch
 from pipelines import Stack
 from torch import nn
 
-from aitune._jit.switch import save_report
+from aitune._builtin.jit.switch import save_report
 from aitune.torch import jit
 from aitune.torch.jit.config import JITMode
 from support import mlp, run_python, small_bert, tokens

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from aitune._cli import main
+from aitune._builtin.cli import main
 from support import run_python
 
 SCRIPT = """
@@ -25,7 +25,7 @@ if __name__ == "__main__":
 COMMAND = """
 import json, sys
 from aitune import hookimpl
-from aitune._cli import main
+from aitune._builtin.cli import main
 from aitune.plugin import plugin_manager
 from aitune.torch import jit
 from aitune.torch.backend import TorchEagerBackend

@@ -147,7 +147,7 @@ def test_stopping_leaves_torch_and_the_model_as_they_were():
     expected = model(X)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(twin(X), expected)
-    assert b"aitune._jit" not in pickle.dumps(model)
+    assert b"aitune._builtin.jit" not in pickle.dumps(model)
     jit.stop()
     assert dict(vars(nn.Module)) == before and set(vars(model)) == names
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from aitune._build.export import Exported
+from aitune._backend.export import Exported
 from aitune.plugin import ShapeGuard
 from aitune_backend_inductor.torch_private import compile_package
 from support import Function

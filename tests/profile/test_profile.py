@@ -6,8 +6,8 @@ from pipelines import Codec, Pipeline, Slow, latent_diffusion
 from torch import nn
 
 import aitune.torch as ait
-from aitune._profile.device import device_seconds
-from aitune._profile.regions import LABEL
+from aitune._builtin.profile.device import device_seconds
+from aitune._builtin.profile.regions import LABEL
 from support import Snapshot, tuned
 
 X = torch.randn(2, 8)

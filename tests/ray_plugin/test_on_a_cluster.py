@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import aitune_ray
-from aitune._jobs.pool import run_jobs
+from aitune._backend.job_pool import run_jobs
 from aitune.errors import JobError
 from aitune.plugin import Job, plugin_manager
 from aitune.torch.backend import ONNXRuntimeBackend

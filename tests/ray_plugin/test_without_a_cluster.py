@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import aitune_ray
-from aitune._jobs.pool import run_jobs
+from aitune._backend.job_pool import run_jobs
 from aitune.errors import JobError
 from aitune.plugin import Job
 from aitune_ray.hosts import mismatches, needs_of
@@ -20,7 +20,7 @@ def failure(tmp_path):
 def test_with_no_address_jobs_stay_here_and_ray_is_never_imported():
     run_python("""
         import pathlib, sys
-        from aitune._jobs.pool import run_jobs
+        from aitune._backend.job_pool import run_jobs
         from aitune.plugin import Job
 
         assert run_jobs([Job("builtins:print", pathlib.Path.cwd(), (), ())])[0].error is None

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import aitune.torch as ait
-from aitune._record.learn import MAX_GRAPHS
-from aitune._record.recording import SAMPLES_PER_BATCH_SIZE, Recording
+from aitune._capture.learn import MAX_GRAPHS
+from aitune._capture.recording import SAMPLES_PER_BATCH_SIZE, Recording
 from aitune.errors import NotCoveredError
 from support import ExportedProgram, Function, Snapshot, forced, graphs, mlp, served, small_bert, tokens, tuned
 
@@ -167,6 +167,6 @@ def test_recording_keeps_few_samples_from_all_over_a_long_run():
     recording = Recording(Function(lambda x, step: x))
     for step in range(1000):
         recording.add((torch.zeros(1, 50 if step == 333 else 4), step), {}, 1)
-    (family,) = recording.families.values()
+    (family,) = recording.signatures.values()
     steps = sorted(call.leaves[1] for call in family.calls())
     assert len(steps) <= SAMPLES_PER_BATCH_SIZE + 2 and steps[0] == 0 and steps[-1] > 750 and 333 in steps

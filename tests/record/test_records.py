@@ -8,7 +8,7 @@ import torch
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import ModelOutput
 
-from aitune._record.tree import builder, flatten
+from aitune._spec.tree import builder, flatten
 
 
 @dataclasses.dataclass

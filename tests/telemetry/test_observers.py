@@ -8,7 +8,7 @@ from pipelines import Refusing
 from torch import nn
 
 import aitune.torch as ait
-from aitune._telemetry import hardware
+from aitune._builtin.telemetry import hardware
 from aitune.plugin import plugin_manager
 from support import Snapshot, forced, mlp, tuned
 

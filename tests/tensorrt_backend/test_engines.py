@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import aitune.torch as ait
-from aitune._jobs.pool import run_jobs
+from aitune._backend.job_pool import run_jobs
 from aitune.errors import BackendUnavailableError, NotCoveredError
 from aitune.plugin import Precision, Transformed
 from aitune.testing import BackendConformance

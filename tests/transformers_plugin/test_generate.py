@@ -13,8 +13,8 @@ import transformers as hf
 from generators import EOS, MODELS, build, prompts, tuned_to_generate
 
 import aitune.torch as ait
-from aitune._dispatch import dispatcher
-from aitune._dispatch.module import slot_of
+from aitune._runtime import dispatcher
+from aitune._runtime.module import state_of
 from aitune.errors import NotCoveredError
 from aitune_transformers.request import Request
 from aitune_transformers.step import CACHE
@@ -371,14 +371,14 @@ def test_a_generate_that_falls_back_takes_no_cache_apart_and_warns_in_a_line(rec
     batch, options = prompts(model, 5, 7), {"num_beams": 2, "max_new_tokens": 9, "min_new_tokens": 9}
     function = functools.partial(model.generate, **options) if recorded else None
     fast = tuned(model, batch, inference_function=function, batch_sizes=[2])
-    sketch, own = dispatcher.sketch, slot_of(fast).dispatcher
+    extend_key, own = dispatcher.extend_key, state_of(fast).dispatcher
 
     def counted(values, *rest):
         if sys._getframe(1).f_locals["self"] is own:
             keyed.extend(value for value in values if isinstance(value, hf.Cache))
-        sketch(values, *rest)
+        extend_key(values, *rest)
 
-    monkeypatch.setattr(dispatcher, "sketch", counted)
+    monkeypatch.setattr(dispatcher, "extend_key", counted)
     same((model, fast), batch, **options)
     assert len(keyed) == 1 and own.reasons.total() == 9
     assert recorded or (f"a DynamicCache as {CACHE}, and no tuned call" in warned() and "Tune with" not in warned())

@@ -8,7 +8,7 @@ from torch import nn
 
 import aitune
 import aitune.torch as ait
-from aitune._jobs import pool
+from aitune._backend import job_pool as pool
 from aitune.plugin import Job
 from aitune.torch.tune_strategy import FastestStrategy
 from support import Snapshot, graphs, mlp
@@ -37,7 +37,7 @@ def jobs(register, monkeypatch):
     """Puts a function in the place of every job."""
     monkeypatch.setenv("AITUNE_MAX_JOBS", "2")
     monkeypatch.setattr(pool, "_free_bytes", lambda device: 1 << 40)
-    monkeypatch.setattr("aitune._optimize.descent.MIN_SHARE", 0)
+    monkeypatch.setattr("aitune._builtin.optimize.descent.MIN_SHARE", 0)
 
     def install(function):
         class Runner:

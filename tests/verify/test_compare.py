@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import aitune.torch as ait
-from aitune._verify.compare import Tolerance, relative_error
+from aitune._spec.compare import Tolerance, relative_error
 from aitune.errors import CorrectnessCheckError
 from aitune.plugin import Precision, Transformed
 from aitune.torch.backend import TorchEagerBackend

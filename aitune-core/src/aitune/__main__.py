@@ -2,7 +2,7 @@
 
 import sys
 
-from aitune._cli import main
+from aitune._builtin.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -1,10 +1,6 @@
 """All that a plugin may use of the core, beside `aitune.hookimpl` and `aitune.errors`."""
 
-from aitune._base.config import config
-from aitune._base.events import Event
-from aitune._base.host import package_version
-from aitune._base.plugins import plugin_manager
-from aitune._build.backend import (
+from aitune._backend.backend import (
     Backend,
     Candidate,
     FlatBackend,
@@ -14,30 +10,37 @@ from aitune._build.backend import (
     checked_config,
     describe_config,
 )
-from aitune._build.capture import capture_cuda_graph
-from aitune._build.compiled import CompiledBackend
-from aitune._build.export import Exported, export_graph
-from aitune._build.onnx import OnnxSource
-from aitune._build.precision import Autocast, ChannelsLast, Precision
-from aitune._build.registry import find_backend
-from aitune._build.replay import CudaGraphs
-from aitune._build.shape_guard import ShapeGuard
-from aitune._build.stacks import precisions, stacked
-from aitune._build.transforms import Transform, Transformed, autocasting
-from aitune._dispatch.adapter import ModuleAdapter
-from aitune._dispatch.step import StepCode, TunedStep
-from aitune._jobs.job import Job
-from aitune._jobs.local import run_job_locally
-from aitune._record.codec import decode_constant, encode_constant
-from aitune._record.graph import Axis, GraphSpec, Sample, Shapes, TensorSpec
-from aitune._record.tree import ValueAdapter
+from aitune._backend.compiled import CompiledBackend
+from aitune._backend.export import Exported, export_graph
+from aitune._backend.job import Job
+from aitune._backend.registry import find_backend
+from aitune._backend.shape_guard import ShapeGuard
+from aitune._backend.transforms import Transform, Transformed, autocasting
+from aitune._base.config import config
+from aitune._base.events import Event
+from aitune._base.host import package_version
+from aitune._base.plugins import plugin_manager
+from aitune._builtin.cuda_graphs.backend import CudaGraphs
+from aitune._builtin.cuda_graphs.capture import capture_cuda_graph
+from aitune._builtin.local_jobs.plugin import run_job_locally
+from aitune._builtin.onnx.source import OnnxSource
+from aitune._builtin.precision import Autocast, ChannelsLast, Precision
+from aitune._builtin.stacks import precisions, with_default_wrappers
+from aitune._builtin.strategy.base import TuneStrategy
+from aitune._capture.reference import converted_copy
 from aitune._report.trial import Trial
-from aitune._select.attempt import active_tolerance
-from aitune._select.contest import Contest
-from aitune._select.standings import Result
-from aitune._select.strategy import TuneStrategy
-from aitune._verify.compare import Tolerance
-from aitune._verify.reference import converted_copy
+from aitune._runtime.adapter import ModuleAdapter
+from aitune._runtime.step import StepRunner, TunedStep
+from aitune._search.evaluator import Result
+from aitune._search.phases import active_tolerance
+from aitune._search.search import Contest
+from aitune._spec.codec import decode_constant, encode_constant
+from aitune._spec.compare import Tolerance
+from aitune._spec.graph import Axis, GraphSpec, Sample, Shapes, TensorSpec
+from aitune._spec.tree import ValueAdapter
+
+# Earlier names, which stay.
+StepCode, stacked = StepRunner, with_default_wrappers
 
 __all__ = [
     "Autocast",
@@ -63,6 +66,7 @@ __all__ = [
     "ShapeGuard",
     "Shapes",
     "StepCode",
+    "StepRunner",
     "Target",
     "TensorSpec",
     "Tolerance",
@@ -88,4 +92,5 @@ __all__ = [
     "precisions",
     "run_job_locally",
     "stacked",
+    "with_default_wrappers",
 ]

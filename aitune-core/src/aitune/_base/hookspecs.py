@@ -13,14 +13,14 @@ if TYPE_CHECKING:
 
     import torch
 
+    from aitune._backend.backend import Backend, Runner
+    from aitune._backend.job import Job
+    from aitune._backend.transforms import Transform
     from aitune._base.events import Event
-    from aitune._build.backend import Backend, Runner
-    from aitune._build.transforms import Transform
-    from aitune._dispatch.adapter import ModuleAdapter
-    from aitune._jobs.job import Job
-    from aitune._record.graph import GraphSpec, Sample
-    from aitune._record.tree import ValueAdapter
-    from aitune._select.strategy import TuneStrategy
+    from aitune._builtin.strategy.base import TuneStrategy
+    from aitune._runtime.adapter import ModuleAdapter
+    from aitune._spec.graph import GraphSpec, Sample
+    from aitune._spec.tree import ValueAdapter
 
 hookspec = pluggy.HookspecMarker("aitune")
 

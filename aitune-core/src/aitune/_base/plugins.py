@@ -15,13 +15,13 @@ logger = logging.getLogger("aitune")
 
 # Named, not imported: the kernel depends on none of them.
 _BUILT_IN = (
-    "aitune._build.plugin",
-    "aitune._build.lifted",
-    "aitune._jobs.local",
-    "aitune._progress",
-    "aitune._telemetry.hardware",
-    "aitune._telemetry.ranges",
-    "aitune._telemetry.runs",
+    "aitune._builtin.defaults",
+    "aitune._builtin.shared_weights.backend",
+    "aitune._builtin.local_jobs.plugin",
+    "aitune._builtin.console.progress",
+    "aitune._builtin.telemetry.hardware",
+    "aitune._builtin.telemetry.ranges",
+    "aitune._builtin.telemetry.runs",
 )
 
 _lock = threading.RLock()

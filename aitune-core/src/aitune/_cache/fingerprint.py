@@ -23,10 +23,10 @@ import torch
 from aitune._base import plugins
 from aitune._base.classes import class_name
 from aitune._base.host import describe_host, package_version
-from aitune._record.codec import encode_graph
-from aitune._record.graph import GraphSpec, Sample, shapes_of
-from aitune._record.held import held_tables
-from aitune._record.tree import ATOMS
+from aitune._spec.attributes import attribute_tables
+from aitune._spec.codec import encode_graph
+from aitune._spec.graph import GraphSpec, Sample, shapes_of
+from aitune._spec.tree import ATOMS
 
 _MAX_DEPTH = 12
 _CHUNK = 64 << 20
@@ -120,7 +120,7 @@ def structure_key(module: torch.nn.Module, volatile: Container[tuple[str, str]] 
     held = [
         (prefix, name, sorted(repr(item) for item in table.items() if _is_plain(item) and str(item[0])[:1] != "_"))
         for prefix, part in module.named_modules()
-        for name, table in sorted(held_tables(part).items())
+        for name, table in sorted(attribute_tables(part).items())
         if isinstance(table, dict) and (prefix, name) not in volatile
     ]
     return digest(_layers_key(module, volatile), held)

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from aitune._backend.registry import find_backend
 from aitune._base.config import unknown_name
 from aitune._base.host import checked_device, describe_host, device_of, package_version
 from aitune._base.plugins import install_hint, plugin_manager
-from aitune._build.eager import TorchEagerBackend
-from aitune._build.registry import find_backend
+from aitune._builtin.eager import TorchEagerBackend
 
 
 def saved_backends(wrapper: dict[str, Any]) -> list[dict[str, Any]]:

@@ -20,17 +20,17 @@ from aitune._checkpoint.folder import opened, unpacked
 from aitune._checkpoint.hosts import Placement, mismatches
 from aitune._checkpoint.storage import LocalTorchStorage, place_to_load
 from aitune._checkpoint.weights import check_fit, check_shards, load_weights, named_parts
-from aitune._dispatch.find import Place, find_modules
-from aitune._dispatch.module import Module, slot_of
-from aitune._dispatch.routes import TunedGraph
-from aitune._dispatch.saving import check_routes, load_routes
-from aitune._dispatch.scope import diverted
-from aitune._dispatch.slot import Slot
-from aitune._record.calls import inference
-from aitune._record.codec import decode_graph
-from aitune._record.graph import GraphSpec
-from aitune._record.state import preserved_randomness
 from aitune._report.report import TuningReport
+from aitune._runtime.find import Place, find_modules
+from aitune._runtime.module import Module, state_of
+from aitune._runtime.plan import Plan
+from aitune._runtime.schema import check_routes, load_plan
+from aitune._runtime.scope import diverted
+from aitune._runtime.wrapper_state import WrapperState
+from aitune._spec.calls import inference
+from aitune._spec.codec import decode_graph
+from aitune._spec.graph import GraphSpec
+from aitune._spec.state import preserved_randomness
 from aitune.errors import CheckpointError, IncompatibleHostError, NotCoveredError
 
 logger = logging.getLogger("aitune")
@@ -86,14 +86,14 @@ def load(
             # Every refusal is behind us, and the model is changed from here on.
             load_weights(manifest["weights"], parts, folder, placement.device_for)
             with _wrapped(plans) as wrappers:
-                slots = [_slot_for(plan, wrappers[plan.place.path]) for plan in plans]
+                states = [_state_for(plan, wrappers[plan.place.path]) for plan in plans]
                 graphs = [
-                    _activate(plan, slot.module, folder / "backends" / str(index), allow_untuned) if slot else []
-                    for index, (plan, slot) in enumerate(zip(plans, slots, strict=True))
+                    _activate(plan, wrapped.module, folder / "backends" / str(index), allow_untuned) if wrapped else []
+                    for index, (plan, wrapped) in enumerate(zip(plans, states, strict=True))
                 ]
-    for plan, slot, tuned in zip(plans, slots, graphs, strict=True):
-        if slot:
-            slot.install(tuned, plan.report)
+    for plan, wrapped, tuned in zip(plans, states, graphs, strict=True):
+        if wrapped:
+            wrapped.install(tuned, plan.report)
     return wrappers.get("", obj)
 
 
@@ -112,8 +112,8 @@ def _wrapped(plans: list[_Planned]) -> Iterator[dict[str, Module]]:
         raise
 
 
-def _slot_for(plan: _Planned, wrapper: Module) -> Slot | None:
-    return slot_of(wrapper).step if plan.saved.get("method") else slot_of(wrapper)
+def _state_for(plan: _Planned, wrapper: Module) -> WrapperState | None:
+    return state_of(wrapper).step if plan.saved.get("method") else state_of(wrapper)
 
 
 def _missing_adapter(saved: dict[str, Any], place: Place, earlier: list[_Planned]) -> list[str]:
@@ -121,7 +121,7 @@ def _missing_adapter(saved: dict[str, Any], place: Place, earlier: list[_Planned
         return []
     if not any(plan.place is place and not plan.saved.get("method") for plan in earlier):
         raise ValueError(f"the method {method!r} belongs to no wrapper")
-    adapter = slot_of(Module(place.module)).adapter
+    adapter = state_of(Module(place.module)).adapter
     if adapter and adapter.method == method:
         return []
     return [f"it needs the plugin that takes over {type(place.module).__name__}.{method}, such as aitune-transformers"]
@@ -164,19 +164,19 @@ def _refuse(plan: _Planned, cause: str, allow_untuned: bool) -> None:
     plan.specs = []
 
 
-def _activate(plan: _Planned, module: torch.nn.Module, folder: Path, allow_untuned: bool) -> list[TunedGraph]:
+def _activate(plan: _Planned, module: torch.nn.Module, folder: Path, allow_untuned: bool) -> list[Plan]:
     graphs = []
     try:
         for index, (spec, saved) in enumerate(zip(plan.specs, plan.saved["graphs"], strict=False)):
             if spec is not None:
                 with inference(spec.autocast):
-                    graphs.append(load_routes(saved, folder / str(index), module, spec, plan.device))
+                    graphs.append(load_plan(saved, folder / str(index), module, spec, plan.device))
                     if plan.device.type != "cpu":
                         _warm(graphs[-1], plan.device)
     except Exception as error:
         _refuse(plan, summary(error), allow_untuned)
         return []
-    routes = [route for graph in graphs for route in graph.live_routes()]
+    routes = [route for graph in graphs for route in graph.live_variants()]
     if structure_key(module, {name for route in routes for name in route.volatile}) != plan.saved["structure"]:
         # Same weights, but other code or settings: what was verified then says nothing about this model.
         for route in routes:
@@ -184,7 +184,7 @@ def _activate(plan: _Planned, module: torch.nn.Module, folder: Path, allow_untun
     return graphs
 
 
-def _warm(graph: TunedGraph, device: torch.device) -> None:
+def _warm(graph: Plan, device: torch.device) -> None:
     """Load kernels and capture CUDA graphs now, so that the first request does not."""
     for shapes in sorted(graph.typical, reverse=True):  # the largest first, so that the rest fit in its memory
         route = graph.route(shapes)

@@ -18,10 +18,10 @@ from aitune._checkpoint.archive import sums_line, write_archive
 from aitune._checkpoint.folder import locked, publish, staging, tidy, unpacked_path
 from aitune._checkpoint.storage import LocalTorchStorage, place_to_save
 from aitune._checkpoint.weights import named_parts, save_weights
-from aitune._dispatch.find import required_slots
-from aitune._dispatch.saving import save_routes
-from aitune._dispatch.slot import Slot
-from aitune._record.codec import encode_graph
+from aitune._runtime.find import required_wrappers
+from aitune._runtime.schema import save_plan
+from aitune._runtime.wrapper_state import WrapperState
+from aitune._spec.codec import encode_graph
 from aitune.errors import CheckpointError
 
 logger = logging.getLogger("aitune")
@@ -33,7 +33,7 @@ def save(obj: Any, path: str | os.PathLike[str], storage: LocalTorchStorage | No
     A relative `path` goes under the storage's folder, `checkpoints/` by default. An earlier checkpoint there is
     replaced only once this one is whole. Returns the path of the `.ait` file.
     """
-    slots, location = required_slots(obj), place_to_save(path, storage)
+    states, location = required_wrappers(obj), place_to_save(path, storage)
     if location.archive.is_dir():
         raise CheckpointError(f"{location.archive} is a folder. Choose another name.")
     location.archive.parent.mkdir(parents=True, exist_ok=True)
@@ -45,7 +45,9 @@ def save(obj: Any, path: str | os.PathLike[str], storage: LocalTorchStorage | No
         with locked(location.folder, exclusive=True) as alone:
             with staging(location.folder if has_folder else location.archive.parent) as contents:
                 packed = contents.with_name("archive")
-                target = unpacked_path(location, write_archive(packed, contents, _write_contents(obj, slots, contents)))
+                target = unpacked_path(
+                    location, write_archive(packed, contents, _write_contents(obj, states, contents))
+                )
                 with replacing(location.sums) as sums:
                     sums.write_text(sums_line(file_sha256(packed), location.archive.name), encoding="utf-8")
                     # In this order, a kill at any point leaves an archive with its own sums or with none.
@@ -62,13 +64,13 @@ def save(obj: Any, path: str | os.PathLike[str], storage: LocalTorchStorage | No
     return location.archive
 
 
-def _write_contents(obj: Any, slots: dict[tuple[str, str], Slot], folder: Path) -> dict[str, Any]:
-    reports = list({id(slot.report): slot.report for slot in slots.values() if slot.report}.values())
+def _write_contents(obj: Any, states: dict[tuple[str, str], WrapperState], folder: Path) -> dict[str, Any]:
+    reports = list({id(wrapped.report): wrapped.report for wrapped in states.values() if wrapped.report}.values())
     wrappers = []
-    for index, ((path, method), slot) in enumerate(slots.items()):
-        report = next((number for number, report in enumerate(reports) if report is slot.report), None)
+    for index, ((path, method), wrapped) in enumerate(states.items()):
+        report = next((number for number, report in enumerate(reports) if report is wrapped.report), None)
         place = {"path": path, "method": method} if method else {"path": path}
-        wrappers.append({**place, "report": report, **_write_wrapper(slot, folder / "backends" / str(index))})
+        wrappers.append({**place, "report": report, **_write_wrapper(wrapped, folder / "backends" / str(index))})
     device = max((torch.device(wrapper["device"]) for wrapper in wrappers), key=lambda device: device.type != "cpu")
     return {
         "host": describe_host(device),
@@ -78,28 +80,30 @@ def _write_contents(obj: Any, slots: dict[tuple[str, str], Slot], folder: Path) 
     }
 
 
-def _write_wrapper(slot: Slot, folder: Path) -> dict[str, Any]:
+def _write_wrapper(wrapped: WrapperState, folder: Path) -> dict[str, Any]:
     graphs: list[dict[str, Any]] = []
     volatile: set[tuple[str, str]] = set()
-    device = device_of(slot.module)
-    for graph in slot.dispatcher.graphs:
-        for route in graph.live_routes():
+    device = device_of(wrapped.module)
+    for graph in wrapped.dispatcher.graphs:
+        for route in graph.live_variants():
             volatile.update(route.volatile)
             if route.active and route.active.watch and (change := route.active.watch.change()):
                 if not change.lasting:
                     raise CheckpointError(
-                        f"{slot.name} no longer matches its tuned code: {change.what}. Undo that, or tune again."
+                        f"{wrapped.name} no longer matches its tuned code: {change.what}. Undo that, or tune again."
                     )
                 route.retire("the module changed after tuning")
         for why in {route.why_retired for route in graph.routes.values() if route and not route.active}:
-            logger.warning(printable(f"{slot.name} {graph.spec.name} is saved without its tuned code, since {why}."))
+            logger.warning(printable(f"{wrapped.name} {graph.spec.name} is saved without its tuned code, since {why}."))
         if not graph.spec.input_spec.tensors:
             continue
         try:
             spec = encode_graph(graph.spec)
         except TypeError as error:
-            raise CheckpointError(f"The arguments of {slot.name} {graph.spec.name} cannot be saved: {error}.") from None
-        graphs.append({"spec": spec, **save_routes(graph, folder / str(len(graphs)))})
+            raise CheckpointError(
+                f"The arguments of {wrapped.name} {graph.spec.name} cannot be saved: {error}."
+            ) from None
+        graphs.append({"spec": spec, **save_plan(graph, folder / str(len(graphs)))})
         device = device or max((t.device for t in graph.spec.input_spec.tensors), key=lambda d: d.type != "cpu")
-    structure = structure_key(slot.module, volatile)
-    return {"name": slot.name, "device": str(device or "cpu"), "structure": structure, "graphs": graphs}
+    structure = structure_key(wrapped.module, volatile)
+    return {"name": wrapped.name, "device": str(device or "cpu"), "structure": structure, "graphs": graphs}

@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 from torch.nn.parameter import is_lazy
 
 from aitune._base.torch_private import buffers_of, unsaved_buffers
-from aitune._dispatch.find import find_modules
-from aitune._record.codec import decode_constant, dtype_name, encode_constant, named_dtype
-from aitune._record.tree import TENSOR_TYPES
+from aitune._runtime.find import find_modules
+from aitune._spec.codec import decode_constant, dtype_name, encode_constant, named_dtype
+from aitune._spec.tree import TENSOR_TYPES
 from aitune.errors import CheckpointError
 
 SHARD_BYTES = 64 << 20

@@ -1,1 +1,1 @@
-"""Serving calls: tuned code where it was verified, the original everywhere else."""
+"""Pickled wrappers name `aitune._runtime.module.Module`."""

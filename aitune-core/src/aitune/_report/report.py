@@ -110,11 +110,11 @@ class TuningReport:
     def save_html(self, path: str | os.PathLike[str]) -> Path:
         """Draw the run as one HTML file that works offline."""
         # By name: the kernel does not depend on what is built on it.
-        written: Path = importlib.import_module("aitune._html.pages").save_tuning_page(self, path)
+        written: Path = importlib.import_module("aitune._builtin.html.pages").save_tuning_page(self, path)
         return written
 
     def __str__(self) -> str:
-        from aitune._report.table import as_text
+        from aitune._builtin.console.table import as_text
 
         return as_text(self)
 

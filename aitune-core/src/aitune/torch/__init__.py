@@ -8,21 +8,21 @@ from aitune._base.lazy import from_core
 
 if TYPE_CHECKING:
     from aitune._base.config import config
+    from aitune._builtin.inspect.api import inspect, wrap
+    from aitune._builtin.inspect.info import InspectedModulesInfo
+    from aitune._builtin.jit.settings import jit_config
+    from aitune._builtin.optimize import optimize
+    from aitune._builtin.profile.api import profile
+    from aitune._builtin.telemetry.runs import snapshot_tuning_data
+    from aitune._capture.datasets import DataLoaderFactory
     from aitune._checkpoint.load import load
     from aitune._checkpoint.save import save
     from aitune._checkpoint.storage import LocalTorchStorage
-    from aitune._dispatch.find import invalidate, stats
-    from aitune._dispatch.module import Module
-    from aitune._inspect.api import inspect, wrap
-    from aitune._inspect.info import InspectedModulesInfo
-    from aitune._jit.settings import jit_config
-    from aitune._optimize import optimize
-    from aitune._profile.api import profile
-    from aitune._record.datasets import DataLoaderFactory
-    from aitune._record.dims import BatchDim, DynamicDim
     from aitune._report.report import TuningReport
-    from aitune._telemetry.runs import snapshot_tuning_data
-    from aitune._tune.api import get_report, tune
+    from aitune._runtime.find import invalidate, stats
+    from aitune._runtime.module import Module
+    from aitune._search.api import get_report, tune
+    from aitune._spec.dims import BatchDim, DynamicDim
 else:
     # Hidden from type checkers, which would otherwise accept any name.
     def __getattr__(name):
@@ -33,26 +33,26 @@ else:
 
 
 _HOMES = {
-    "BatchDim": "aitune._record.dims",
-    "DataLoaderFactory": "aitune._record.datasets",
-    "DynamicDim": "aitune._record.dims",
-    "InspectedModulesInfo": "aitune._inspect.info",
+    "BatchDim": "aitune._spec.dims",
+    "DataLoaderFactory": "aitune._capture.datasets",
+    "DynamicDim": "aitune._spec.dims",
+    "InspectedModulesInfo": "aitune._builtin.inspect.info",
     "LocalTorchStorage": "aitune._checkpoint.storage",
-    "Module": "aitune._dispatch.module",
+    "Module": "aitune._runtime.module",
     "TuningReport": "aitune._report.report",
     "config": "aitune._base.config",
-    "get_report": "aitune._tune.api",
-    "inspect": "aitune._inspect.api",
-    "invalidate": "aitune._dispatch.find",
-    "jit_config": "aitune._jit.settings",
+    "get_report": "aitune._search.api",
+    "inspect": "aitune._builtin.inspect.api",
+    "invalidate": "aitune._runtime.find",
+    "jit_config": "aitune._builtin.jit.settings",
     "load": "aitune._checkpoint.load",
-    "optimize": "aitune._optimize",
-    "profile": "aitune._profile.api",
+    "optimize": "aitune._builtin.optimize",
+    "profile": "aitune._builtin.profile.api",
     "save": "aitune._checkpoint.save",
-    "snapshot_tuning_data": "aitune._telemetry.runs",
-    "stats": "aitune._dispatch.find",
-    "tune": "aitune._tune.api",
-    "wrap": "aitune._inspect.api",
+    "snapshot_tuning_data": "aitune._builtin.telemetry.runs",
+    "stats": "aitune._runtime.find",
+    "tune": "aitune._search.api",
+    "wrap": "aitune._builtin.inspect.api",
 }
 
 __all__ = [

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from aitune._backend.backend import Backend
 from aitune._base.lazy import from_plugins
-from aitune._build.backend import Backend
-from aitune._build.eager import TorchEagerBackend, TorchEagerBackendConfig
+from aitune._builtin.eager import TorchEagerBackend, TorchEagerBackendConfig
 
 __all__ = ["Backend", "TorchEagerBackend", "TorchEagerBackendConfig"]
 

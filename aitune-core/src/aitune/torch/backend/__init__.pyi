@@ -1,8 +1,8 @@
 from typing import Any
 
-from aitune._build.backend import Backend as Backend
-from aitune._build.eager import TorchEagerBackend as TorchEagerBackend
-from aitune._build.eager import TorchEagerBackendConfig as TorchEagerBackendConfig
+from aitune._backend.backend import Backend as Backend
+from aitune._builtin.eager import TorchEagerBackend as TorchEagerBackend
+from aitune._builtin.eager import TorchEagerBackendConfig as TorchEagerBackendConfig
 from aitune_backend_inductor import TorchInductorAotBackend as TorchInductorAotBackend
 from aitune_backend_inductor import TorchInductorAotBackendConfig as TorchInductorAotBackendConfig
 from aitune_backend_inductor import TorchInductorJitBackend as TorchInductorJitBackend

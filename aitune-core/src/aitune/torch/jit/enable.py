@@ -1,5 +1,5 @@
 """Import this to have modules tuned as the program runs."""
 
-from aitune._jit.switch import start
+from aitune._builtin.jit.switch import start
 
 start()

@@ -1,7 +1,7 @@
 """Import this to have every module that runs recorded, and none tuned."""
 
-from aitune._jit.settings import JITMode
-from aitune._jit.switch import reset, save_report, start
+from aitune._builtin.jit.settings import JITMode
+from aitune._builtin.jit.switch import reset, save_report, start
 
 __all__ = ["reset", "save_report"]
 

@@ -1,5 +1,5 @@
 """Tuning at a moment of the program's choosing."""
 
-from aitune._jit.switch import deferred
+from aitune._builtin.jit.switch import deferred
 
 __all__ = ["deferred"]

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from aitune._base.lazy import from_plugins
-from aitune._measure.profiling import (
+from aitune._builtin.strategy.base import TuneStrategy
+from aitune._search.profiling import (
     ModelExecutionTimeMeasuringStrategy,
     ProfilingConfig,
     StableWindowMeasuringStopStrategy,
     ThroughputSaturatedProfilingStopStrategy,
 )
-from aitune._record.graph import GraphSpec, Sample
-from aitune._select.strategy import TuneStrategy
+from aitune._spec.graph import GraphSpec, Sample
 from aitune.errors import CorrectnessCheckError
 
 TuneStrategyFindMaxBatchSizeExtension = TuneStrategy

@@ -1,14 +1,14 @@
 from typing import Any
 
-from aitune._measure.profiling import ModelExecutionTimeMeasuringStrategy as ModelExecutionTimeMeasuringStrategy
-from aitune._measure.profiling import ProfilingConfig as ProfilingConfig
-from aitune._measure.profiling import StableWindowMeasuringStopStrategy as StableWindowMeasuringStopStrategy
-from aitune._measure.profiling import (
+from aitune._builtin.strategy.base import TuneStrategy as TuneStrategy
+from aitune._search.profiling import ModelExecutionTimeMeasuringStrategy as ModelExecutionTimeMeasuringStrategy
+from aitune._search.profiling import ProfilingConfig as ProfilingConfig
+from aitune._search.profiling import StableWindowMeasuringStopStrategy as StableWindowMeasuringStopStrategy
+from aitune._search.profiling import (
     ThroughputSaturatedProfilingStopStrategy as ThroughputSaturatedProfilingStopStrategy,
 )
-from aitune._record.graph import GraphSpec as GraphSpec
-from aitune._record.graph import Sample as Sample
-from aitune._select.strategy import TuneStrategy as TuneStrategy
+from aitune._spec.graph import GraphSpec as GraphSpec
+from aitune._spec.graph import Sample as Sample
 from aitune.errors import CorrectnessCheckError as CorrectnessCheckError
 from aitune_strategies import FastestStrategy as FastestStrategy
 from aitune_strategies import FirstWinsStrategy as FirstWinsStrategy

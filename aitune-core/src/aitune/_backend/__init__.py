@@ -1,0 +1,1 @@
+"""What a backend is, and what building one takes: transforms, export and compile jobs."""

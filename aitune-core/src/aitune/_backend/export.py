@@ -1,0 +1,96 @@
+"""Exporting one graph of a module, for every backend that compiles ahead of time."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import warnings
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+
+from aitune._backend.flat import FlatModule
+from aitune._backend.shape_guard import ShapeGuard, all_nodes
+from aitune._base.torch_private import defining_module
+from aitune._spec.calls import inference
+from aitune._spec.graph import GraphSpec, Sample, tracing_example
+from aitune._spec.state import ModuleState
+
+_BUILT_IN_OPERATORS = ("aten", "prims", "higher_order", "quantized", "mkldnn")
+
+
+@attrs.frozen
+class Exported:
+    """A program from `example`'s tensors to a tuple, and the shapes for which it holds. Shared: do not edit it."""
+
+    program: torch.export.ExportedProgram
+    example: list[torch.Tensor]
+    guard: ShapeGuard
+
+    def save(self, path: Path) -> None:
+        """Write the program for a job. It holds pickled samples, so keep it out of checkpoints."""
+        with warnings.catch_warnings(), _own_storage(self.program.state_dict), _own_storage(self.program.constants):
+            # Said of every channels-last weight, which is saved whole all the same.
+            warnings.filterwarnings("ignore", "No complete tensor found")
+            torch.export.save(self.program, path)
+
+    def imports(self) -> tuple[str, ...]:
+        """The packages that another process needs for this program's custom operators and tensor subclasses."""
+        targets = {node.target for node in all_nodes(self.program)}
+        used = {defining_module(target) or getattr(target, "namespace", "aten") for target in targets}
+        packages = {name for name in used if name not in _BUILT_IN_OPERATORS and name in sys.modules}
+        packages |= {type(tensor).__module__ for tensor in self.program.state_dict.values()}
+        return tuple(sorted(name for name in packages if name.partition(".")[0] not in ("torch", "__main__")))
+
+
+@contextlib.contextmanager
+def _own_storage(table: dict[str, Any]) -> Iterator[None]:
+    """Copies in place of views. Saving writes the storage of `weight.cpu()`, but the strides and offset of `weight`."""
+    views = {
+        name: tensor
+        for name, tensor in table.items()
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and (tensor.nbytes != tensor.untyped_storage().nbytes() or tensor.is_conj())
+    }
+    try:
+        for name, view in views.items():
+            copy = view.detach().clone()
+            table[name] = torch.nn.Parameter(copy, view.requires_grad) if type(view) is torch.nn.Parameter else copy
+        yield
+    finally:
+        table.update(views)
+
+
+_recent: weakref.WeakKeyDictionary[GraphSpec, tuple[weakref.ref[torch.nn.Module], Exported]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def export_graph(module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample]) -> Exported:
+    """Export with every varying axis dynamic where the module allows it, once for all backends that ask."""
+    if graph_spec in _recent and _recent[graph_spec][0]() is module:
+        return _recent[graph_spec][1]
+    example = tracing_example(graph_spec, data)
+    dynamic = tuple(
+        {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)}
+        for spec in graph_spec.input_spec.tensors
+    )
+    state = ModuleState(module)
+    try:
+        with inference():
+            program = torch.export.export(FlatModule(module, graph_spec), tuple(example), dynamic_shapes=(dynamic,))
+    finally:
+        state.restore(attributes=True)  # tracing may leave its stand-in tensors in the module's caches
+    exported = Exported(program, example, ShapeGuard.of(program, example))
+    if graph_spec.origin() is module:
+        _recent[graph_spec] = weakref.ref(module), exported
+    return exported
+
+
+def forget_export(graph_spec: GraphSpec) -> None:
+    _recent.pop(graph_spec, None)

@@ -1,1 +1,0 @@
-"""Backends, and the wrappers that go around any of them."""

@@ -1,0 +1,1 @@
+"""Progress and the report, on the console."""

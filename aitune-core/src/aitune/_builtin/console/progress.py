@@ -1,0 +1,106 @@
+"""The progress display, a built-in plugin: a live line on a terminal, plain lines anywhere else."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import time
+from typing import TYPE_CHECKING, TextIO
+
+from aitune import hookimpl
+from aitune._base.config import config
+from aitune._base.events import Event
+from aitune._base.text import printable
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+    from aitune._report.report import TuningReport
+
+logger = logging.getLogger("aitune")
+
+_DOING = {
+    "record": "Recording calls",
+    "reference": "Running the original",
+    "find_max_batch_size": "Searching for the largest batch size",
+    "prepare": "Exporting",
+    "compile": "Compiling",
+    "build": "Building",
+    "verify": "Verifying",
+    "measure": "Measuring",
+}
+
+
+def _line(event: Event) -> str | None:
+    if event.kind == "graph_started":
+        return f"Tuning {event.module} {event.graph}"
+    if event.kind == "phase_started" and event.phase in ("record", "find_max_batch_size", "compile", "build"):
+        return f"{'  ' if event.graph else ''}{_DOING[event.phase]} {event.candidate}".rstrip()
+    if event.kind == "trial_finished" and (trial := event.trial) and trial.status != "skipped":
+        gains = ", ".join(f"{gain:.2f}x at batch {size}" for size, gain in trial.speedup.items())
+        return f"  {trial.candidate}: {gains or 'correct' if trial.latency_ms else f'{trial.status}: {trial.reason}'}"
+    return None
+
+
+class _Plain:
+    def show(self, event: Event, line: str | None) -> None:
+        # Where the application logs at INFO, it has these lines already.
+        if line and not (logger.isEnabledFor(logging.INFO) and logger.hasHandlers()):
+            print(f"[aitune] {line}", file=sys.stderr, flush=True)
+
+    def close(self, report: TuningReport | None) -> None:
+        if report:
+            print(report, file=sys.stderr, flush=True)
+
+
+class _Live:
+    def __init__(self) -> None:
+        from rich.console import Console
+        from rich.live import Live
+        from rich.spinner import Spinner
+
+        # Its own descriptor, since builds send the process's to their logs.
+        self._stream: TextIO = os.fdopen(
+            os.dup(sys.stderr.fileno()), "w", encoding=sys.stderr.encoding, errors="replace"
+        )
+        self._console, self._start, self._doing = Console(file=self._stream), time.monotonic(), ""
+        spinner = Spinner("dots", self)
+        self._live = Live(spinner, console=self._console, transient=True, refresh_per_second=4, redirect_stdout=False)
+        self._live.start()
+
+    def __rich__(self) -> Text:
+        from rich.text import Text
+
+        return Text(f"{time.monotonic() - self._start:4.0f} s  {self._doing}", no_wrap=True, overflow="ellipsis")
+
+    def show(self, event: Event, line: str | None) -> None:
+        if event.kind == "phase_started":
+            self._doing = printable(f"{_DOING.get(event.phase, event.phase)} {event.candidate or event.module}")
+        elif line:
+            self._console.print(line, markup=False, highlight=False, emoji=False)
+
+    def close(self, report: TuningReport | None) -> None:
+        from aitune._builtin.console.table import renderables
+
+        with self._stream:
+            self._live.stop()
+            for item in ("", *renderables(report)) if report else ():
+                self._console.print(item)
+
+
+_displays: list[_Plain | _Live | None] = []
+
+
+@hookimpl
+def aitune_event(event: Event) -> None:
+    if line := _line(event):
+        logger.info(line := printable(line))
+    if event.kind == "run_started":
+        on_terminal = sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        _displays.append(None if not config.progress else _Live() if on_terminal else _Plain())
+    elif event.kind == "run_finished":
+        if _displays and (display := _displays.pop()):
+            display.close(event.report if event.report and event.report.status == "finished" else None)
+    elif _displays and (display := _displays[-1]):
+        display.show(event, line)

@@ -1,0 +1,206 @@
+"""CUDA graph replay around any backend."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+
+from aitune._backend.backend import Backend, FlatBackend, Requirements
+from aitune._backend.job import Job
+from aitune._backend.registry import load_backend, runner_of, save_backend
+from aitune._base.host import release_memory
+from aitune._base.text import summary
+from aitune._base.threads import CaptureTurns
+from aitune._base.torch_private import borrowed, raw_stream
+from aitune._builtin.cuda_graphs.capture import capture_cuda_graph
+from aitune._spec.graph import GraphSpec, Sample, Shapes
+from aitune._spec.tree import extract
+from aitune.errors import BackendUnavailableError, NotCoveredError
+
+logger = logging.getLogger("aitune")
+
+MAX_CAPTURES = 256
+
+
+class _Thread(threading.local):
+    bare = False
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def without_replay() -> Iterator[None]:
+    """Run backends bare on this thread, for a caller that captures a larger graph and wants no inputs copied."""
+    outer, _thread.bare = _thread.bare, True
+    try:
+        yield
+    finally:
+        _thread.bare = outer
+
+
+@attrs.frozen
+class _Capture:
+    graph: torch.cuda.CUDAGraph
+    inputs: list[torch.Tensor]
+    outputs: list[torch.Tensor]
+
+
+class CudaGraphs(FlatBackend):
+    """`backend`, replayed from a CUDA graph for each shape, which spares the host its kernel launches.
+
+    Unless replay is `required`, a backend that cannot be captured is built bare. Shapes beyond the
+    first `MAX_CAPTURES` run uncaptured.
+    """
+
+    backend_id = "aitune.cuda_graphs"
+    any_layout = True
+
+    def __init__(self, backend: Backend, required: bool = True) -> None:
+        self.backend, self.required = backend, required
+        self.ahead_of_time, self.default_tolerance = backend.ahead_of_time, backend.default_tolerance
+
+    def compile_jobs(
+        self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
+    ) -> list[Job]:
+        return self.backend.compile_jobs(module, graph_spec, data, device, cache_dir)
+
+    def build(
+        self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
+    ) -> Backend:
+        built = self.backend.build(module, graph_spec, data, device, cache_dir)
+        return self.around(built, graph_spec, data, self.required)
+
+    @classmethod
+    def around(cls, built: Backend, graph_spec: GraphSpec, data: list[Sample], required: bool = False) -> Backend:
+        """Replay for a backend that is built already. The first sample, if any, is captured now."""
+        try:
+            self = cls(built, required)
+            self._activate(graph_spec)
+            for sample in data[:1]:
+                tensors = graph_spec.tensors(sample)
+                self._captures[tuple([tensor.shape for tensor in tensors])] = self._capture(tensors)
+        except Exception as error:
+            if required:
+                raise
+            logger.info("%s runs without CUDA graphs: %s", built.describe(), summary(error))
+            return built
+        return self
+
+    def _activate(self, graph_spec: GraphSpec) -> None:
+        specs = (*graph_spec.input_spec.tensors, *graph_spec.flat_output().tensors)
+        self._device = specs[0].device
+        # A replay would reuse whatever a tensor on the host held at capture.
+        if self._device.type != "cuda" or any(spec.device != self._device for spec in specs):
+            raise BackendUnavailableError("CUDA graphs need all inputs and outputs on one CUDA device")
+        self.graph_spec, self._inner = graph_spec, runner_of(self.backend, graph_spec)
+        self.shares_weights = self.backend.shares_weights
+        self._lock = threading.Lock()
+        self._start_afresh()
+        self._stream = torch.cuda.current_stream(self._device)
+        self._stream_handle = self._stream.cuda_stream
+        self._turns = CaptureTurns()
+
+    def _start_afresh(self) -> None:
+        self._captures: dict[Any, _Capture | None] = {}
+        self._buffers: dict[tuple[int, int], torch.Tensor] = {}
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def _keep_only(self, samples: Sequence[Sequence[torch.Tensor]]) -> None:
+        """A pool never shrinks, so what stays is captured again, the largest first, in a new one."""
+        keyed = {tuple([tensor.shape for tensor in tensors]): tensors for tensors in samples}
+        kept = [key for key in keyed if self._captures.get(key)]
+        if len(kept) < len(self._captures) and self._turns.is_alone():
+            with self._lock:
+                self._start_afresh()
+                release_memory(self._device)
+                for key in sorted(kept, key=lambda key: -sum(map(math.prod, key))):
+                    self._first_use(key, keyed[key])
+            release_memory(self._device)
+
+    def _direct(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        result = self._inner([tensor.contiguous() for tensor in tensors])
+        return extract(self.graph_spec.flat_output().tree, result)
+
+    def _buffer(self, index: int, like: torch.Tensor) -> torch.Tensor:
+        """A fixed place for an input. Shapes share it by size class, so hundreds of them cost twice the largest."""
+        size = 1 << (like.numel() - 1).bit_length()
+        if (index, size) not in self._buffers:
+            self._buffers[index, size] = torch.empty(size, dtype=like.dtype, device=like.device)
+        return self._buffers[index, size][: like.numel()].view(like.shape).copy_(like)
+
+    def _capture(self, tensors: Sequence[torch.Tensor]) -> _Capture:
+        with torch.inference_mode(False), torch.no_grad():
+            inputs = [self._buffer(index, tensor) for index, tensor in enumerate(tensors)]
+            graph, outputs = capture_cuda_graph(lambda: self._direct(inputs), self._device, self._pool)
+            # Borrowed, so that every graph reuses the whole pool. Results are copied out before the next replay.
+            return _Capture(graph, inputs, [borrowed(output) for output in outputs])
+
+    def _first_use(self, key: Any, tensors: Sequence[torch.Tensor]) -> _Capture | None:
+        if key in self._captures or len(self._captures) >= MAX_CAPTURES or not self._turns.is_alone():
+            return None
+        try:
+            self._captures[key] = self._capture(tensors)
+        except NotCoveredError:
+            raise
+        except Exception as error:
+            logger.info("The shapes %s run without a CUDA graph: %s", key, summary(error))
+            self._captures[key] = None
+        return self._captures[key]
+
+    def run_flat(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        if _thread.bare or torch.cuda.is_current_stream_capturing():
+            return self._direct(tensors)
+        key = tuple([tensor.shape for tensor in tensors])
+        with self._lock:
+            if raw_stream(self._device.index) != self._stream_handle:
+                # The lock orders launches only; on another stream, the last call may still be running.
+                stream = torch.cuda.current_stream(self._device)
+                stream.wait_stream(self._stream)
+                self._stream, self._stream_handle = stream, stream.cuda_stream
+            capture = self._captures.get(key) or self._first_use(key, tensors)
+            if capture is not None:
+                for place, tensor in zip(capture.inputs, tensors):  # noqa: B905
+                    place.copy_(tensor)
+                capture.graph.replay()
+            self._turns.note_caller()
+            if capture is not None:
+                return [output.clone() for output in capture.outputs]
+        return self._direct(tensors)
+
+    def accepts_shapes(self, shapes: Shapes) -> bool:
+        return self.backend.accepts_shapes(shapes)
+
+    def describe(self) -> str:
+        return f"{self.backend.describe()} + CUDA graphs"
+
+    def report_notes(self) -> list[str]:
+        return self.backend.report_notes()
+
+    def save_state(self, folder: Path) -> dict[str, Any]:
+        return {"inner": save_backend(self.backend, folder)}
+
+    @classmethod
+    def load_state(
+        cls, state: dict[str, Any], folder: Path, module: torch.nn.Module, graph_spec: GraphSpec, device: torch.device
+    ) -> Backend:
+        return cls.around(load_backend(state["inner"], folder, module, graph_spec, device), graph_spec, [])
+
+    def host_requirements(self) -> Requirements:
+        return self.backend.host_requirements()
+
+
+def keep_captures(backend: object, samples: Sequence[Sequence[torch.Tensor]]) -> None:
+    """Anywhere in a stack of wrappers, free the CUDA graphs of all shapes but those of `samples`."""
+    if isinstance(backend, CudaGraphs):
+        backend._keep_only(samples)
+    elif isinstance(backend, Backend):
+        keep_captures(getattr(backend, "backend", None), samples)

@@ -1,0 +1,71 @@
+"""Turning just-in-time mode on and off."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from aitune._base.intercept import Args, Kwargs, Proceed, add_tap, remove_tap
+from aitune._builtin.jit.inspector import Inspector
+from aitune._builtin.jit.settings import JITMode, jit_config
+from aitune._builtin.jit.tuner import Tuner
+from aitune._report.report import TuningReport
+from aitune._runtime.scope import current_scope, scopes
+from aitune.errors import TuningError
+
+_inspector, _tuner = Inspector(), Tuner()
+
+
+def _tap(proceed: Proceed, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    if scopes and current_scope():  # a tuning run is calling
+        return proceed(module, args, kwargs)
+    return (_inspector if jit_config.mode is JITMode.INSPECT else _tuner)(proceed, module, args, kwargs)
+
+
+def start(mode: JITMode | None = None) -> None:
+    """Turn just-in-time mode on, in `mode` if one is given, as importing `aitune.torch.jit.enable` does."""
+    if mode is not None:
+        jit_config.mode = mode
+    add_tap(_tap)
+
+
+def stop() -> None:
+    """Turn it off and drop the tuned code, so that torch and the modules are as they were. An inspection is kept."""
+    remove_tap(_tap)
+    _tuner.release()
+
+
+def deferred() -> TuningReport | None:
+    """Tune now what has been recorded. Returns the report, or None if nothing waited.
+
+    The children of a module that cannot be tuned are recorded from then on, for the next call of this.
+    """
+    if jit_config.mode is not JITMode.TUNE_DEFERRED:
+        raise TuningError(f"deferred() needs jit_config.mode = JITMode.TUNE_DEFERRED, and it is {jit_config.mode}.")
+    return _tuner.tune()
+
+
+def stats() -> dict[str, Any]:
+    """What `ait.stats` gives, for the living modules that were tuned just in time."""
+    return _tuner.stats()
+
+
+def reports() -> list[TuningReport]:
+    """The report of each just-in-time tuning run, oldest first."""
+    return list(_tuner.reports)
+
+
+def save_report(path: str | os.PathLike[str], model_name: str = "Model") -> Path:
+    """Write what inspection has recorded as one HTML file that works offline."""
+    from aitune._builtin.html.pages import save_inspection_page
+
+    return save_inspection_page(_inspector.rows(), path, str(model_name))
+
+
+def reset() -> None:
+    """Forget what inspection has recorded."""
+    global _inspector
+    _inspector = Inspector()

@@ -1,0 +1,181 @@
+"""The tap that records modules' calls, starts tuning, and serves the result in place."""
+
+from __future__ import annotations
+
+import collections
+import logging
+import threading
+import weakref
+from typing import Any
+
+import torch
+
+from aitune._base.host import device_of
+from aitune._base.intercept import Args, Kwargs, Proceed
+from aitune._base.text import printable, summary
+from aitune._base.torch_private import COMPILED_CALL, has_hooks, is_traced
+from aitune._builtin.inspect.stopwatch import settled_time
+from aitune._builtin.jit.rounds import MAX_ROUNDS, tune_round, worthwhile
+from aitune._builtin.jit.settings import JITMode, jit_config
+from aitune._builtin.jit.signatures import batch_size_of, leaves_of
+from aitune._builtin.jit.tracked import ATTRIBUTE, Stage, TrackedModule, tracked_module
+from aitune._report.report import TuningReport
+from aitune._runtime.dispatcher import UNCOVERED
+from aitune._runtime.module import Module
+from aitune._spec.tree import flatten
+
+logger = logging.getLogger("aitune")
+
+_MAX_REPORTS = 256
+
+
+class _Thread(threading.local):
+    closed = False  # inside a module whose children are not to be touched
+    parent: TrackedModule | None = None
+
+
+def _is_training(module: torch.nn.Module, args: Args, kwargs: Kwargs) -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    try:
+        return module.training or any(tensor.requires_grad for tensor in flatten((args, kwargs))[0])
+    except RecursionError:
+        return True
+
+
+def _first_stage(tracked: TrackedModule) -> Stage:
+    module, settings = tracked.module, jit_config
+    named = {type(module), type(module).__name__, tracked.wrapped.name}
+    if named.intersection(settings.skip_modules) or tracked.depth >= settings.max_depth_level:
+        return Stage.LEFT
+    if tracked.kind[1] < settings.min_parameters:
+        return Stage.LEFT
+    # The program has its own plans for these.
+    if any(isinstance(part, Module) or vars(part).get(COMPILED_CALL) or _compiled(part) for part in module.modules()):
+        return Stage.LEFT
+    if settings.device is not None and device_of(module) not in (None, settings.device):
+        logger.warning(
+            printable(f"{tracked.wrapped.name} is not on jit_config.device, {settings.device}: it is not tuned.")
+        )
+        return Stage.LEFT
+    return Stage.OPEN if has_hooks(module) else Stage.RECORDING
+
+
+def _compiled(module: torch.nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule"  # by name: importing the class would load the compiler
+
+
+class Tuner:
+    """Tunes only between two calls of an outermost module, when none of its Python code is under way."""
+
+    def __init__(self) -> None:
+        self._modules: weakref.WeakKeyDictionary[TrackedModule, None] = (
+            weakref.WeakKeyDictionary()
+        )  # in the order first seen
+        self._waiting: weakref.WeakKeyDictionary[TrackedModule, None] = (
+            weakref.WeakKeyDictionary()
+        )  # those with new samples
+        self._thread, self._lock, self._tuning = _Thread(), threading.RLock(), threading.Lock()
+        self.reports: collections.deque[TuningReport] = collections.deque(maxlen=_MAX_REPORTS)
+
+    def __call__(self, proceed: Proceed, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        thread = self._thread
+        if thread.closed:
+            return proceed(module, args, kwargs)
+        parent, thread.closed = thread.parent, True
+        try:
+            if isinstance(module, Module) or is_traced():
+                return proceed(module, args, kwargs)
+            if _is_training(module, args, kwargs):
+                if (known := tracked_module(module)) and known.samples:
+                    known.forget_samples()
+                return proceed(module, args, kwargs)
+            return self._call(proceed, tracked_module(module) or self._adopt(module, parent), args, kwargs)
+        finally:
+            thread.parent, thread.closed = parent, False
+
+    def _adopt(self, module: torch.nn.Module, parent: TrackedModule | None) -> TrackedModule:
+        tracked = TrackedModule(module, parent)
+        tracked.stage = _first_stage(tracked)
+        with self._lock:
+            self._modules[tracked], vars(module)[ATTRIBUTE] = None, tracked
+        return tracked
+
+    def _call(self, proceed: Proceed, tracked: TrackedModule, args: Args, kwargs: Kwargs) -> Any:
+        thread, module = self._thread, tracked.module
+        signature = self._record(tracked, args, kwargs) if tracked.stage is Stage.RECORDING else None
+        if self._waiting and thread.parent is None and jit_config.mode is JITMode.TUNE_EAGER:
+            self.tune(tracked.root)
+        stage = tracked.stage
+        if stage is Stage.TUNED and not has_hooks(module):
+            dispatcher = tracked.wrapped.dispatcher
+            missed = dispatcher.reasons.get(UNCOVERED)
+            result = dispatcher.call(args, kwargs)
+            if dispatcher.reasons.get(UNCOVERED) != missed and tracked.rounds < MAX_ROUNDS:
+                self._record(tracked, args, kwargs)
+            return result
+        if stage is Stage.OPEN:
+            thread.parent, thread.closed = tracked, False
+        # A model's time matters only beside that of children who wait to be tuned.
+        if not (stage is Stage.RECORDING or (stage is Stage.OPEN and tracked.root is tracked and not tracked.settled)):
+            return proceed(module, args, kwargs)
+        start = settled_time()
+        result = proceed(module, args, kwargs)
+        seconds = settled_time() - start
+        tracked.seconds += seconds
+        if signature:
+            signature.seconds += seconds
+        if stage is Stage.OPEN and not self._waiting:
+            tracked.seconds, tracked.settled = 0.0, True
+        return result
+
+    def _record(self, tracked: TrackedModule, args: Args, kwargs: Kwargs) -> Any:
+        with self._lock:
+            try:
+                signature = tracked.recording.add(args, kwargs, batch_size_of(leaves_of(enumerate((args, kwargs)))))
+            except Exception as error:  # the module itself will say what is wrong with such a call
+                logger.debug("A call of %s was not recorded: %s", printable(tracked.wrapped.name), summary(error))
+                return None
+            tracked.samples += 1
+            self._waiting[tracked], tracked.root.settled = None, False
+            return signature
+
+    def tune(self, root: TrackedModule | None = None) -> TuningReport | None:
+        """Tune what is ripe in the model `root` or, with none, all that has been recorded."""
+        # While one thread tunes, the others go on with the originals.
+        if not self._tuning.acquire(blocking=root is None):
+            return None
+        closed, self._thread.closed = self._thread.closed, True
+        try:
+            with self._lock:
+                ripe = [w for w in self._waiting if root is None or (w.root is root and _is_ripe(w))]
+                for tracked in ripe:
+                    del self._waiting[tracked]
+                ripe = worthwhile([w for w in ripe if w.samples and w.stage in (Stage.RECORDING, Stage.TUNED)])
+            report = tune_round(ripe) if ripe else None
+            self.reports.extend([report] if report else [])
+            return report
+        finally:
+            self._thread.closed = closed
+            self._tuning.release()
+
+    def stats(self) -> dict[str, Any]:
+        with self._lock:
+            modules = list(self._modules)
+        reasons = sum((w.reasons + w.wrapped.dispatcher.reasons for w in modules), collections.Counter[str]())
+        tuned = sum(tracked.served + tracked.wrapped.dispatcher.tuned for tracked in modules)
+        return {"tuned": tuned, "fallback": sum(reasons.values()), "reasons": dict(reasons)}
+
+    def release(self) -> None:
+        """Drop all tuned code and samples."""
+        with self._lock:
+            for tracked in list(self._modules):
+                vars(tracked.module).pop(ATTRIBUTE, None)
+            self._modules.clear()
+            self._waiting.clear()
+            self.reports.clear()
+
+
+def _is_ripe(tracked: TrackedModule) -> bool:
+    """Each further round waits for twice as many new kinds of call, so that one round learns several."""
+    return bool(tracked.samples >= jit_config.min_samples * 2**tracked.rounds)

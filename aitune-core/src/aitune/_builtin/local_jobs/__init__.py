@@ -1,0 +1,1 @@
+"""Compile jobs in child processes on this host."""

@@ -1,0 +1,1 @@
+"""The conversion to ONNX that backends share."""

@@ -1,0 +1,168 @@
+"""One graph as an ONNX model, for every backend that reads ONNX. The backend's distribution requires onnxscript."""
+
+from __future__ import annotations
+
+import importlib.util
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+
+from aitune._backend.export import export_graph
+from aitune._backend.flat import FlatModule
+from aitune._backend.shape_guard import ShapeGuard
+from aitune._base.torch_private import symbolic
+from aitune._builtin.onnx.fixups import mended
+from aitune._spec.calls import inference
+from aitune._spec.graph import GraphSpec, Sample, tracing_example
+from aitune._spec.state import ModuleState
+from aitune.errors import BackendUnavailableError
+
+_PROGRAM, _EXAMPLE = "exported.pt2", "example.safetensors"
+_TRACED, _TRACED_WEIGHTS = "traced.onnx", "traced.onnx.data"
+
+
+@attrs.frozen
+class OnnxSource:
+    """An export on its way to ONNX. `write` does the part that needs the user's code, and a job does the rest.
+
+    `files`, `options` and `imports` go into the `Job`, which passes `options` to `convert`. `guard` holds the
+    shapes that the export is good for. `sized_by_inputs` says that the inputs' shapes settle the outputs'.
+    """
+
+    files: tuple[str, ...]
+    options: dict[str, Any]
+    imports: tuple[str, ...]
+    guard: ShapeGuard
+    sized_by_inputs: bool
+
+    MODEL = "model.onnx"
+    WEIGHTS = "model.onnx.data"
+
+    @staticmethod
+    def input_names(count: int) -> list[str]:
+        """In the order of `input_spec`. The model may lack those that it does not use."""
+        return [f"input_{index}" for index in range(count)]
+
+    @staticmethod
+    def output_names(count: int) -> list[str]:
+        return [f"output_{index}" for index in range(count)]
+
+    @staticmethod
+    def missing_package() -> str | None:
+        return next((name for name in ("onnx", "onnxscript") if importlib.util.find_spec(name) is None), None)
+
+    @classmethod
+    def write(
+        cls,
+        module: torch.nn.Module,
+        graph_spec: GraphSpec,
+        data: list[Sample],
+        folder: Path,
+        use_dynamo: bool = True,
+        opset_version: int | None = None,
+    ) -> OnnxSource:
+        """Export into `folder`: with `torch.export`, or else with the TorchScript tracer."""
+        from safetensors.torch import save_file
+
+        outputs = graph_spec.flat_output().tensors
+        for spec in (*graph_spec.input_spec.tensors, *outputs):
+            if spec.dtype.is_complex:
+                raise BackendUnavailableError(f"ONNX runtimes take and return no complex tensors, such as {spec}")
+        example = tracing_example(graph_spec, data)
+        save_file(dict(zip(cls.input_names(len(example)), example, strict=True)), folder / _EXAMPLE)
+        options = {"use_dynamo": use_dynamo, "opset_version": opset_version, "outputs": len(outputs)}
+        if use_dynamo:
+            exported = export_graph(module, graph_spec, data)
+            torch.export.save(exported.program, folder / _PROGRAM)
+            sized = _sized_by_inputs(exported.program)
+            return cls((_EXAMPLE, _PROGRAM), options, exported.imports(), exported.guard, sized)
+        _trace(module, graph_spec, example, folder, opset_version)
+        # A tracer records no assumptions. The check by value on each new shape is what catches them.
+        sizes: list[list[Any]] = [list(spec.shape) for spec in graph_spec.input_spec.tensors]
+        guard = ShapeGuard([list(tensor.shape) for tensor in example], sizes, [])
+        return cls((_EXAMPLE, _TRACED, _TRACED_WEIGHTS), options, (), guard, False)
+
+    @classmethod
+    def convert(cls, folder: Path, options: dict[str, Any]) -> list[torch.Tensor]:
+        """In the job: write `MODEL` and `WEIGHTS` into `folder`. Returns real inputs to try them on, on the CPU."""
+        import onnx_ir
+        from safetensors.torch import load_file
+
+        example = load_file(folder / _EXAMPLE)
+        names = cls.input_names(len(example))
+        if options["use_dynamo"]:
+            try:
+                converted = torch.onnx.export(
+                    mended(torch.export.load(folder / _PROGRAM)),
+                    input_names=names,
+                    output_names=cls.output_names(options["outputs"]),
+                    opset_version=options["opset_version"],
+                    verbose=False,
+                )
+            except torch.onnx.OnnxExporterError as error:
+                raise RuntimeError(f"it has no ONNX form: {_first_cause(error)}") from error
+            assert converted is not None
+            model = converted.model
+        else:
+            model = onnx_ir.load(folder / _TRACED)
+        if options["opset_version"] not in (None, model.opset_imports[""]):  # the exporter only logs this
+            raise RuntimeError(f"the model cannot be written in opset {options['opset_version']}; leave it unset")
+        _save(model, folder / cls.MODEL, cls.WEIGHTS)
+        return [example[name] for name in names]
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """The exporter's own message is a page of advice; the operator at fault is named at the bottom."""
+    return _first_cause(error.__cause__) if error.__cause__ else error
+
+
+def _save(model: Any, path: Path, weights: str) -> None:
+    """With the weights in a file of their own, always: a protobuf ends at 2 GB."""
+    import onnx_ir
+
+    for node in model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of the user's files
+    onnx_ir.save(model, path, external_data=weights, size_threshold_bytes=1024)
+    path.with_name(weights).touch()
+
+
+def _sized_by_inputs(program: torch.export.ExportedProgram) -> bool:
+    def symbols(nodes: Any) -> set[Any]:
+        shapes = [getattr(getattr(node, "meta", {}).get("val"), "shape", ()) for node in nodes]
+        return {s for shape in shapes for size in shape for s in getattr(symbolic(size), "free_symbols", ())}
+
+    return symbols(program.graph.output_node().args[0]) <= symbols(program.graph.find_nodes(op="placeholder"))
+
+
+def _trace(
+    module: torch.nn.Module, graph: GraphSpec, example: list[torch.Tensor], folder: Path, opset: int | None
+) -> None:
+    import onnx_ir
+
+    names = OnnxSource.input_names(len(example))
+    axes = {
+        name: {axis: size for axis, size in enumerate(spec.shape) if isinstance(size, str)}
+        for name, spec in zip(names, graph.input_spec.tensors, strict=True)
+    }
+    state = ModuleState(module)
+    # Its own folder, since past 2 GB the tracer writes a file for each weight.
+    with tempfile.TemporaryDirectory(dir=folder) as scratch, inference(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        try:
+            torch.onnx.export(
+                FlatModule(module, graph),
+                tuple(example),
+                str(Path(scratch, _TRACED)),
+                input_names=names,
+                output_names=OnnxSource.output_names(len(graph.flat_output().tensors)),
+                opset_version=opset,
+                dynamo=False,
+                dynamic_axes=axes,
+            )
+        finally:
+            state.restore(attributes=True)  # the tracer sets every submodule's mode
+        _save(onnx_ir.load(Path(scratch, _TRACED)), folder / _TRACED, _TRACED_WEIGHTS)

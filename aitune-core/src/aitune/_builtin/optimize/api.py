@@ -1,0 +1,99 @@
+"""`ait.optimize`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from aitune._base.host import device_of
+from aitune._builtin.inspect.holdings import function_for, outermost, preserved_buffers, required_places
+from aitune._builtin.optimize.descent import Descent
+from aitune._builtin.optimize.placement import Placement
+from aitune._builtin.strategy.base import TuneStrategy
+from aitune._capture.datasets import Batches, open_dataset
+from aitune._runtime.adapter import adapter_for
+from aitune._runtime.module import Module, state_of
+from aitune._search.options import Options
+from aitune._search.run import tuning_run
+from aitune._spec.state import preserved_randomness
+
+
+def optimize(
+    obj: Any,
+    dataset: Any,
+    *,
+    strategy: TuneStrategy | None = None,
+    inference_function: Callable[..., Any] | None = None,
+    **tune_options: Any,
+) -> Any:
+    """Wrap and tune the modules that hold the time in `obj`, and return what to call from now on.
+
+    For a module that is its wrapper, and for a pipeline the pipeline itself, with wrappers inside. Where a module
+    cannot be tuned, its children are. If tuning fails or is interrupted, `obj` is as it was.
+
+    `inference_function` is called with each batch, in place of `obj`. Without one, a plugin may know how such a
+    model is used, as with `generate`, `encode` and the batches of a transformers pipeline. `tune_options` are those
+    of `ait.tune`.
+    """
+    options = Options.from_keywords(tune_options)
+    places = required_places(obj, "ait.optimize")
+    is_module = isinstance(obj, torch.nn.Module)
+    result = Module(obj, strategy=strategy) if is_module else obj
+    function = function_for(result, inference_function)
+    placement = Placement(result, strategy)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(preserved_randomness())
+        batches = open_dataset(dataset)
+        if is_module and inference_function is None and (adapter := state_of(result).adapter):
+            inference_function = adapter.inference_function(result, next(batches.calls(1)))
+            function = inference_function or function
+        elif not is_module and inference_function is None:
+            function = _pipeline_function(obj, outermost(places), batches) or function
+        whole = is_module and inference_function is None
+        run = stack.enter_context(tuning_run(options))
+        stack.enter_context(placement)
+        if not whole:  # otherwise recording sees to both
+            stack.enter_context(_on_device(obj, outermost(places), options))
+            stack.enter_context(preserved_buffers(places))
+        descent = Descent(run, placement, function, batches, intercept=inference_function is not None)
+        with preserved_randomness():
+            descent.tune(whole)
+        placement.prune(run.winners())
+        if not options.dry_run:
+            run.install()
+            run.check_end_to_end(function, run.recorders[-1].example)
+    return result
+
+
+def _pipeline_function(pipeline: Any, modules: list[torch.nn.Module], batches: Batches) -> Callable[..., Any] | None:
+    for module in modules:
+        adapter = state_of(module).adapter if isinstance(module, Module) else adapter_for(module)
+        if adapter and (function := adapter.pipeline_function(pipeline, next(batches.calls(1)))):
+            return function
+    return None
+
+
+@contextlib.contextmanager
+def _on_device(obj: Any, modules: list[torch.nn.Module], options: Options) -> Iterator[None]:
+    """Move a model as a whole, whichever of its parts are tuned. It goes back after a failure or a dry run."""
+    home = next((at for at in map(device_of, modules) if at not in (None, options.device)), None)
+    if options.device is None or home is None:
+        yield
+        return
+    if not isinstance(obj, torch.nn.Module):
+        raise ValueError(
+            f"This {type(obj).__name__} has modules on {home}, not on {options.device}. A pipeline also decides "
+            "where its inputs go, so move it yourself first, and leave device= out."
+        )
+    keep = False
+    try:
+        with torch.inference_mode(False):
+            obj.to(options.device)
+        yield
+        keep = not options.dry_run
+    finally:
+        if not keep:
+            obj.to(home)

@@ -1,0 +1,114 @@
+"""Lower precision and channels-last, as transforms."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from aitune._backend.transforms import Transform
+from aitune._capture.reference import converted_copy
+from aitune._spec.codec import dtype_name, named_dtype
+from aitune._spec.graph import GraphSpec, Sample, cloned
+from aitune._spec.operators import PeakMeter
+from aitune.errors import CorrectnessCheckError
+
+# Samples show only part of what production sends, so they must stay this far below the largest value.
+HEADROOM = 8
+_SHORT_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+_MATRIX_LAYERS = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
+
+
+class Precision(Transform):
+    """Weights and inputs in `dtype`. Refused if the samples' activations come near its largest value."""
+
+    transform_id = "aitune.precision"
+
+    def __init__(self, dtype: torch.dtype = torch.float16) -> None:
+        self.dtype = dtype
+
+    def _narrow(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.dtype) if tensor.dtype == torch.float32 else tensor
+
+    def _copy(self, module: torch.nn.Module) -> torch.nn.Module:
+        return converted_copy(module, self._narrow)
+
+    def apply(self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample]) -> torch.nn.Module:
+        narrow = self._copy(module)
+        if self.dtype == torch.float16 and data:
+            with PeakMeter(self.dtype) as meter:
+                for sample in data:
+                    graph_spec.caller(narrow.forward)(self.adapt_inputs(list(map(cloned, graph_spec.tensors(sample)))))
+            if meter.peak() > torch.finfo(self.dtype).max / HEADROOM:
+                raise CorrectnessCheckError(
+                    f"activations reach {meter.peak():.3g}, too near fp16's largest value, 65504"
+                )
+        return narrow
+
+    def adapt_inputs(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        # Beside real data, a vector or a number is a timestep or a scale, which rounding would shift.
+        lowest = 2 if any(tensor.ndim > 1 and tensor.is_floating_point() for tensor in tensors) else 0
+        return [self._narrow(tensor) if tensor.ndim >= lowest else tensor for tensor in tensors]
+
+    def describe(self) -> str:
+        return _SHORT_NAMES.get(self.dtype, dtype_name(self.dtype))
+
+    def save_state(self) -> dict[str, Any]:
+        return {"dtype": dtype_name(self.dtype)}
+
+    @classmethod
+    def load_state(cls, state: dict[str, Any]) -> Transform:
+        return cls(named_dtype(state["dtype"]))
+
+
+class _UnderAutocast(torch.nn.Module):
+    def __init__(self, module: torch.nn.Module, device_type: str, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.module, self.device_type, self.dtype = module, device_type, dtype
+        self.training = module.training
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(self.device_type, self.dtype, cache_enabled=False):
+            return self.module.forward(*args, **kwargs)
+
+
+class Autocast(Precision):
+    """Matrix products in `dtype` and the rest in fp32: for modules that fail or overflow when cast whole."""
+
+    transform_id = "aitune.autocast"
+
+    def _copy(self, module: torch.nn.Module) -> torch.nn.Module:
+        layers = [part for part in module.modules() if isinstance(part, _MATRIX_LAYERS)]
+        others = {id(p) for part in module.modules() if part not in layers for p in part.parameters(recurse=False)}
+        cast = {p.data_ptr() for part in layers for p in part.parameters(recurse=False) if id(p) not in others}
+        narrow = converted_copy(module, lambda tensor: self._narrow(tensor) if tensor.data_ptr() in cast else tensor)
+        return _UnderAutocast(narrow, next(module.parameters()).device.type, self.dtype)
+
+    def adapt_inputs(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        return tensors
+
+    def describe(self) -> str:
+        return f"{super().describe()} autocast"
+
+
+class ChannelsLast(Transform):
+    """Images and convolution weights with channels innermost, the layout that convolution kernels prefer."""
+
+    transform_id = "aitune.channels_last"
+
+    def apply(self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample]) -> torch.nn.Module:
+        convolutions = [
+            part for part in module.modules() if isinstance(part, (torch.nn.Conv2d, torch.nn.ConvTranspose2d))
+        ]
+        kernels = {part.weight.data_ptr() for part in convolutions}
+        return converted_copy(module, lambda tensor: _channels_last(tensor) if tensor.data_ptr() in kernels else tensor)
+
+    def adapt_inputs(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [_channels_last(tensor) if tensor.is_floating_point() else tensor for tensor in tensors]
+
+    def describe(self) -> str:
+        return "channels-last"
+
+
+def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor

@@ -1,0 +1,136 @@
+"""Dividing a run into regions that do not overlap."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import inspect
+import sys
+import threading
+import time
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from urllib.parse import quote
+
+import attrs
+import torch
+
+from aitune._base.intercept import Args, Kwargs, Proceed, identity, tapping
+from aitune._builtin.inspect.holdings import depths, name_of
+from aitune._runtime.find import Place
+from aitune._runtime.module import Module, state_of
+
+LABEL = "aitune region: "
+
+
+@attrs.frozen
+class Region:
+    name: str
+    kind: str  # "tuned", "untuned" or "method"
+
+
+def _is_tuned(module: torch.nn.Module) -> bool:
+    return isinstance(module, Module) and any(graph.live_variants() for graph in state_of(module).dispatcher.graphs)
+
+
+class Regions:
+    """Times regions on the calling thread. While one runs inside another, the outer one's clock stands still.
+
+    Wrappers and a model's main parts are regions wherever they run. Any other module is one only outside all others.
+    """
+
+    def __init__(self, places: Sequence[Place]) -> None:
+        levels = depths(places)
+        top = 0 if places[0].path else 1
+        self._places = {identity(place.module): place for place in places}
+        self._main = {identity(place.module) for place in places if levels[place.path] <= top}
+        self._thread = threading.get_ident()
+        self._stack: list[Region] = []
+        self._since = 0.0
+        self._traced: set[int] = set()
+        self._methods: dict[tuple[type, str], Any] = {}
+        self._patches = contextlib.ExitStack()
+        self.annotate = False
+        self.seconds: dict[Region, float] = collections.defaultdict(float)
+        self.calls: collections.Counter[Region] = collections.Counter()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with tapping(self._tap), self._patches:
+            yield
+
+    def reset(self) -> None:
+        self.seconds.clear()
+        self.calls.clear()
+
+    def _tap(self, proceed: Proceed, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        key = identity(module)
+        if (
+            self._stack
+            and not isinstance(module, Module)
+            and (key not in self._main or self._stack[-1].kind == "tuned")
+        ):
+            return proceed(module, args, kwargs)
+        if key not in self._places or threading.get_ident() != self._thread:
+            return proceed(module, args, kwargs)
+        if not self._stack and key not in self._traced:
+            self._traced.add(key)
+            self._find_entry_point()
+        region = Region(name_of(self._places[key]), "tuned" if _is_tuned(module) else "untuned")
+        return self._inside(region, lambda: proceed(module, args, kwargs))
+
+    def _inside(self, region: Region, call: Callable[[], Any]) -> Any:
+        self._charge()
+        self._stack.append(region)
+        self.calls[region] += 1
+        try:
+            with torch.profiler.record_function(label_of(region)) if self.annotate else contextlib.nullcontext():
+                return call()
+        finally:
+            self._charge()
+            self._stack.pop()
+
+    def _charge(self) -> None:
+        now = time.perf_counter()
+        if self._stack:
+            self.seconds[self._stack[-1]] += now - self._since
+        self._since = now
+
+    def _find_entry_point(self) -> None:
+        """Make a region of the outermost method, of one of the object's modules, that led to this call."""
+        found, frame = None, sys._getframe().f_back
+        while frame:
+            code = frame.f_code
+            if code.co_varnames[:1] == ("self",) and not code.co_name.startswith("_"):
+                owner = frame.f_locals.get("self")
+                known = isinstance(owner, torch.nn.Module) and identity(owner) in self._places
+                if known and isinstance(inspect.getattr_static(type(owner), code.co_name, None), types.FunctionType):
+                    found = type(owner), code.co_name
+            frame = frame.f_back
+        # A wrapper's `forward` is no plain function, so only a module that was called as `module.forward` is found.
+        if found and found not in self._methods:
+            self._patch(*found)
+
+    def _patch(self, cls: type, name: str) -> None:
+        """On the class, since tuned code would take a new attribute of the module for a change to it."""
+        original = self._methods[cls, name] = getattr(cls, name)
+
+        @functools.wraps(original)
+        def method(owner: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            place = self._places.get(identity(owner))
+            if place is None or self._stack or threading.get_ident() != self._thread:
+                return original(owner, *args, **kwargs)
+            return self._inside(Region(f"{name_of(place)}.{name}", "method"), lambda: original(owner, *args, **kwargs))
+
+        if name in vars(cls):
+            self._patches.callback(setattr, cls, name, original)
+        else:
+            self._patches.callback(delattr, cls, name)
+        setattr(cls, name, method)
+
+
+def label_of(region: Region) -> str:
+    """Its name in a trace. The profiler writes names into JSON as they are, so they are kept to plain characters."""
+    return LABEL + quote(region.name, safe=" .#")

@@ -1,0 +1,1 @@
+"""One build for identical blocks, each on its own weights."""

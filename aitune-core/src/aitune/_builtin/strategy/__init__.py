@@ -1,0 +1,1 @@
+"""`TuneStrategy`, the documented way to write a strategy, on top of the kernel's search."""

@@ -1,0 +1,150 @@
+"""Every kind of dataset, as batches of the sizes asked for."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from aitune._capture.collate import as_tensors, batch_length, collate, shape_key, take
+from aitune._spec.graph import Sample
+from aitune._spec.tree import flatten
+
+# A stream may never end.
+MAX_STREAMED_SAMPLES = 1024
+MAX_STREAMED_BATCHES = 64
+_PEERS = 64
+_EMPTY = "The dataset is empty. Give at least one real input."
+
+
+@attrs.frozen
+class DataLoaderFactory:
+    """A dataset with its own way of making batches."""
+
+    dataset: Any
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    num_workers: int = 0
+
+    def create_dataloader(self, batch_size: int) -> DataLoader[Any]:
+        """A loader of full batches. A dataset smaller than one is repeated."""
+        samples = _indexable(self.dataset)
+        rows = list(_row_groups(len(samples), batch_size))
+        return DataLoader(samples, batch_sampler=rows, collate_fn=self.collate_fn, num_workers=self.num_workers)
+
+
+@attrs.frozen
+class Batches:
+    """A dataset that can be read many times. `own_size` is its batch size, if it came batched."""
+
+    _read: Callable[[int], Iterable[Any]]
+    own_size: int | None = None
+
+    def default_sizes(self) -> list[int]:
+        return sorted({1, 2, self.own_size or 1})
+
+    def calls(self, batch_size: int) -> Iterator[Sample]:
+        return map(as_call, self._read(batch_size))
+
+
+def as_call(batch: Any) -> Sample:
+    """A batch as arguments: a mapping by keyword, a tuple by position, anything else whole."""
+    if isinstance(batch, Mapping):
+        return (), dict(batch)
+    if type(batch) is tuple or (type(batch) is list and flatten(batch)[0]):
+        return tuple(batch), {}
+    return (batch,), {}
+
+
+def open_dataset(dataset: Any) -> Batches:
+    """Check `dataset` and read as much of it as can be read only once."""
+    if isinstance(dataset, Batches):
+        return dataset
+    if isinstance(dataset, DataLoaderFactory):
+        factory = attrs.evolve(dataset, dataset=_indexable(dataset.dataset))
+        return Batches(factory.create_dataloader) if factory.collate_fn else open_dataset(factory.dataset)
+    if isinstance(dataset, DataLoader):
+        loaded = list(itertools.islice(dataset, MAX_STREAMED_BATCHES))
+        return _of_batches(loaded) if dataset.batch_sampler is not None else open_dataset(loaded)
+    if isinstance(dataset, Mapping) and dataset and all(isinstance(column, list) for column in dataset.values()):
+        rows = [dict(zip(dataset, row, strict=True)) for row in zip(*dataset.values(), strict=True)]
+        return attrs.evolve(open_dataset(rows), own_size=len(rows))
+    if isinstance(dataset, (torch.Tensor, Mapping)) or (
+        isinstance(dataset, np.ndarray) and dataset.dtype.kind in "biufc"
+    ):
+        return _of_batches([as_tensors(dataset)])
+    samples = _indexable(dataset)
+    if _is_tokenized_batch(samples[0]):
+        return _of_batches([samples[index] for index in range(min(len(samples), MAX_STREAMED_SAMPLES))])
+    return Batches(lambda size: _stacked(samples, size))
+
+
+def _is_tokenized_batch(item: Any) -> bool:
+    """A tokenizer's or processor's output is no plain dict, and has a batch axis when it holds tensors."""
+    if not isinstance(item, Mapping) or isinstance(item, dict):
+        return False
+    tensors = flatten(dict(item))[0]
+    return bool(tensors) and tensors[0].ndim >= 2
+
+
+def _indexable(dataset: Any) -> Any:
+    sized = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
+    if isinstance(dataset, (str, bytes)) or not (sized or isinstance(dataset, Iterable)):
+        raise TypeError(
+            f"A {type(dataset).__name__} is not a dataset. Give a batched tensor, a sequence of samples, "
+            "a Dataset, a DataLoader or a DataLoaderFactory."
+        )
+    samples = dataset if sized else list(itertools.islice(dataset, MAX_STREAMED_SAMPLES))
+    if len(samples) == 0:
+        raise ValueError(_EMPTY)
+    return samples
+
+
+def _row_groups(length: int, size: int) -> Iterator[list[int]]:
+    for start in range(0, max(length - size, 0) + 1, size):
+        yield [(start + offset) % length for offset in range(size)]
+
+
+def _of_batches(batches: Sequence[Any]) -> Batches:
+    lengths = [batch_length(batch) for batch in batches]
+    filled = [(batch, length) for batch, length in zip(batches, lengths, strict=True) if length]
+    if not filled:
+        scalar = None in lengths and bool(flatten(batches[0])[0])
+        raise ValueError("The dataset has no batch axis: its tensors have no dimensions." if scalar else _EMPTY)
+
+    def read(size: int) -> Iterator[Any]:
+        # The first rows of every batch come first, so that a short reading still sees every shape.
+        columns = [zip(itertools.repeat(item), _row_groups(item[1], size)) for item in filled]
+        for group in itertools.zip_longest(*columns):
+            for (batch, length), rows in filter(None, group):
+                yield take(batch, length, rows)
+
+    return Batches(read, filled[0][1])
+
+
+def _stacked(samples: Any, size: int) -> Iterator[Any]:
+    """Samples of unequal shape are padded if they carry a mask; otherwise each batch holds one shape."""
+    peers: dict[Any, list[Any]] = {}
+    for index in range(min(len(samples), _PEERS)):
+        sample = as_tensors(samples[index])
+        peers.setdefault(shape_key(sample)[0], []).append(sample)
+    waiting: dict[Any, list[Any]] = {}
+    served = set()
+    for index in range(len(samples)):
+        sample = as_tensors(samples[index])
+        key = shape_key(sample)
+        waiting.setdefault(key, []).append(sample)
+        if len(waiting[key]) == size or (len(waiting) > _PEERS and (key := next(iter(waiting)))):
+            served.add(key)
+            yield _filled(waiting.pop(key), size, peers.get(key[0], []))
+    for key, group in waiting.items():
+        if key not in served:
+            yield _filled(group, size, peers.get(key[0], []))
+
+
+def _filled(group: list[Any], size: int, peers: list[Any]) -> Any:
+    return collate([group[index % len(group)] for index in range(size)], group + peers)

@@ -1,0 +1,202 @@
+"""From a recording to graphs."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from aitune._base.config import unknown_name
+from aitune._base.host import device_of
+from aitune._base.text import summary
+from aitune._capture.axes import learn_axes
+from aitune._capture.examine import Findings, agree, examine
+from aitune._capture.recording import Call, CallSignature, Recording
+from aitune._spec.calls import inference
+from aitune._spec.dims import Declared
+from aitune._spec.graph import GraphSpec, Sample, TensorSpec, ValueSpec, cloned, number_tensor, resized, shapes_of
+from aitune._spec.operators import BoundsChecker, Observer
+from aitune._spec.tree import flatten, map_tensors, path_name
+
+MAX_GRAPHS = 8
+_EXAMINED = 4
+
+
+@attrs.frozen(eq=False)
+class Graph:
+    """A graph with its samples, and what running the original on them showed."""
+
+    spec: GraphSpec
+    data: list[Sample]
+    device: torch.device
+    calls: int
+    seconds: float
+    findings: Findings
+
+
+def learn_graphs(module: torch.nn.Module, recording: Recording, declared: Declared) -> list[Graph]:
+    """The module's graphs in the order first seen. Of more than `MAX_GRAPHS`, those that took longest."""
+    signatures = list(recording.signatures.values())
+    known = {path for signature in signatures for path in signature.tree.paths()}
+    for path in declared.keys() - known:
+        raise ValueError(unknown_name("argument in dynamic_shapes:", path_name(path), map(path_name, known)))
+    groups = []
+    for signature in signatures:
+        with inference(signature.autocast):
+            groups += [(signature, calls, lifted) for calls, lifted in _split_by_numbers(module, signature)]
+    by_time = sorted(range(len(groups)), key=lambda i: -groups[i][0].seconds * _share(*groups[i][:2]))
+    graphs: list[Graph] = []
+    for signature, calls, lifted in (groups[index] for index in sorted(by_time[:MAX_GRAPHS])):
+        with inference(signature.autocast):
+            graphs.append(_learn(module, f"graph_{len(graphs)}", signature, calls, lifted, declared))
+    return graphs
+
+
+def _share(signature: CallSignature, calls: Sequence[Call]) -> float:
+    return len(calls) / len(signature.calls()) if calls else 1.0
+
+
+def _device(module: torch.nn.Module, calls: Sequence[Call]) -> torch.device:
+    devices = [tensor.device for call in calls[:1] for tensor in call.tensors]
+    return device_of(module) or max(devices, key=lambda device: device.type != "cpu", default=torch.device("cpu"))
+
+
+def _split_by_numbers(module: torch.nn.Module, signature: CallSignature) -> Iterator[tuple[list[Call], set[int]]]:
+    """Calls that share a graph, with the positions of the numbers that become its inputs."""
+    calls = signature.calls()
+    numbers = [i for i, leaf in enumerate(calls[0].leaves) if not isinstance(leaf, torch.Tensor)] if calls else []
+    varying = [index for index in numbers if len({repr(call.leaves[index]) for call in calls}) > 1]
+    lifted = {index for index in varying if _takes_tensor(module, signature, calls, index)}
+    groups: dict[str, list[Call]] = {}
+    for call in calls:
+        groups.setdefault(repr([call.leaves[index] for index in varying if index not in lifted]), []).append(call)
+    for group in groups.values() or [[]]:
+        yield group, lifted
+
+
+def _takes_tensor(module: torch.nn.Module, signature: CallSignature, calls: Sequence[Call], index: int) -> bool:
+    """Whether the module answers the same given this number as a tensor, and never branches on it."""
+    device = _device(module, calls)
+
+    def run(call: Call, lift: bool) -> tuple[Any, int]:
+        leaves = map_tensors(cloned, call.leaves)
+        leaves[index] = number_tensor(leaves[index], device) if lift else leaves[index]
+        values = list((arguments := signature.arguments(leaves)).items())
+        with Observer() as observer:
+            result = module.forward(
+                *list(arguments.values())[: signature.positional], **dict(values[signature.positional :])
+            )
+        return map_tensors(cloned, result), observer.scalar_reads
+
+    try:
+        for call in {repr(call.leaves[index]): call for call in calls}.values():
+            (expected, reads), (actual, lifted_reads) = run(call, False), run(call, True)
+            if lifted_reads > reads or not agree(expected, actual):
+                return False
+    except Exception:
+        return False
+    return True
+
+
+def _learn(
+    module: torch.nn.Module,
+    name: str,
+    signature: CallSignature,
+    calls: list[Call],
+    lifted: set[int],
+    declared: Declared,
+) -> Graph:
+    device, share = _device(module, calls), _share(signature, calls)
+    spec = GraphSpec(
+        name,
+        ValueSpec(signature.tree, ()),
+        positional=signature.positional,
+        training=signature.training,
+        autocast=signature.autocast,
+        origin=weakref.ref(module),
+    )
+
+    def result(findings: Findings, samples: Sequence[list[torch.Tensor]] = ()) -> Graph:
+        data = [spec.sample(tensors) for tensors in samples]
+        return Graph(spec, data, device, max(1, round(signature.count * share)), signature.seconds * share, findings)
+
+    for path, leaf in signature.tree.leaves():
+        if leaf.kind == "opaque":
+            return result(
+                Findings(f"its argument {path_name(path)!r} is a {leaf.cls.__name__}, which no plugin adapts.")
+            )
+    if not calls or not calls[0].tensors:
+        return result(Findings("its arguments hold no tensor with data."))
+    samples = []
+    for call in calls:
+        leaves = [number_tensor(leaf, device) if i in lifted else leaf for i, leaf in enumerate(call.leaves)]
+        tensors, tree = flatten(signature.arguments(leaves))
+        samples.append(tensors)
+    paths, numbers = tree.paths(), {signature.tree.paths()[index] for index in lifted}
+    seen = {(call.batch_size, shapes_of(tensors)) for call, tensors in zip(calls, samples, strict=True)}
+    if share == 1 and not lifted:
+        seen |= signature.shapes
+    for guess_batch in (True, False):
+        shapes, spec.axes = learn_axes(paths, sorted(seen), declared, guess_batch)
+        specs = [
+            TensorSpec(path, t.dtype, t.device, shape, path in numbers, _fill(t))
+            for path, t, shape in zip(paths, samples[0], shapes, strict=True)
+        ]
+        spec.input_spec = ValueSpec(tree, tuple(specs))
+        if len({batch for batch, _ in seen}) > 1 or _batch_can_grow(module, spec, samples[0]):
+            break
+    samples = _within_declared(spec, samples)
+    sizes = {spec.batch_size(shapes_of(tensors)) for tensors in samples} if spec.batch_axis else {calls[-1].batch_size}
+    spec.batch_sizes = tuple(sorted(sizes))
+    if module.training != signature.training:
+        return result(Findings("it is no longer in the mode, training or eval, in which this call was made."))
+    try:
+        findings = examine(module, spec, subsample(samples, _EXAMINED))
+    except Exception as error:
+        findings = Findings(f"the original fails when a recorded call is repeated: {summary(error)}")
+    spec.output_spec = findings.output_spec
+    return result(findings, samples)
+
+
+def _fill(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_floating_point() or tensor.is_complex() else int(tensor.long().min())
+
+
+def subsample(items: Sequence[Any], count: int) -> list[Any]:
+    """At most `count` items, evenly spaced, with the first and the last."""
+    steps = min(count, len(items))
+    return [items[round(step * (len(items) - 1) / max(1, steps - 1))] for step in range(steps)]
+
+
+def _batch_can_grow(module: torch.nn.Module, spec: GraphSpec, tensors: list[torch.Tensor]) -> bool:
+    sizes = spec.sizes(shapes_of(tensors)) or {}
+    guessed = {
+        name: sizes[name] + a.per_batch for name, a in spec.axes.items() if sizes and a.per_batch and not a.declared
+    }
+    if not guessed:
+        return True
+    try:
+        with BoundsChecker():
+            spec.caller(module.forward)(list(map(resized, tensors, spec.shapes({**sizes, **guessed}))))
+    except Exception:
+        return False
+    return True
+
+
+def _within_declared(spec: GraphSpec, samples: list[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
+    """The samples, with batches outside a declared range sliced or tiled into it."""
+    fitted = []
+    for tensors in samples:
+        sizes: dict[str, int] = {}
+        for tensor_spec, tensor in zip(spec.input_spec.tensors, tensors, strict=True):
+            for name, size in zip(tensor_spec.shape, tensor.shape, strict=True):
+                if isinstance(name, str) and sizes.setdefault(name, size) != size:
+                    raise ValueError(
+                        f"dynamic_shapes ties the axes named {name!r}, but one call had {sizes[name]} and {size}."
+                    )
+        inside = {name: min(max(size, spec.axes[name].min), spec.axes[name].max) for name, size in sizes.items()}
+        fitted.append(tensors if inside == sizes else list(map(resized, tensors, spec.shapes(inside))))
+    return fitted

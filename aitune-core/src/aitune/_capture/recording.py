@@ -1,0 +1,125 @@
+"""A bounded, well-subsample set of the calls that a module received."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+
+from aitune._spec.calls import Autocast, Binder, autocast_state
+from aitune._spec.graph import Shapes, cloned, shapes_of
+from aitune._spec.tree import Path, Tree, builder, flatten
+
+MAX_SIGNATURES = 32
+SAMPLES_PER_BATCH_SIZE = 8
+MAX_SHAPES = 4096
+MAX_BATCH_SIZES = 16
+
+
+@attrs.frozen(eq=False)
+class Call:
+    """One recorded call: copies of its tensors, and its numbers, in the order of its signature's tree."""
+
+    leaves: list[Any]
+    batch_size: int
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
+
+    @property
+    def volume(self) -> int:
+        return sum(tensor.numel() for tensor in self.tensors)
+
+
+@attrs.define
+class _Subsample:
+    """Evenly spaced calls from a stream of unknown length, with its smallest and largest."""
+
+    seen: int = 0
+    stride: int = 1
+    spaced: list[Call] = attrs.Factory(list)
+    smallest: Call | None = None
+    largest: Call | None = None
+
+    def offer(self, volume: int, copy: Callable[[], Call]) -> None:
+        due = self.seen % self.stride == 0
+        smaller = self.smallest is None or volume < self.smallest.volume
+        larger = self.largest is None or volume > self.largest.volume
+        self.seen += 1
+        if not (due or smaller or larger):
+            return
+        call = copy()
+        self.smallest = call if smaller else self.smallest
+        self.largest = call if larger else self.largest
+        if due:
+            self.spaced.append(call)
+            if len(self.spaced) > SAMPLES_PER_BATCH_SIZE:
+                self.spaced, self.stride = self.spaced[::2], self.stride * 2
+
+    def kept(self) -> list[Call]:
+        return list(dict.fromkeys(filter(None, [*self.spaced, self.smallest, self.largest])))
+
+
+@attrs.define
+class CallSignature:
+    """Calls that differ only in sizes and in the values of numbers. Numbers are leaves of its `tree`."""
+
+    tree: Tree
+    positional: int
+    training: bool
+    autocast: Autocast
+    count: int = 0
+    seconds: float = 0.0
+    shapes: set[tuple[int, Shapes]] = attrs.Factory(set)  # with the batch size at which each was seen
+    _subsamples: dict[Any, _Subsample] = attrs.Factory(dict)
+
+    def add(self, leaves: list[Any], batch_size: int) -> None:
+        shapes = shapes_of([leaf for leaf in leaves if isinstance(leaf, torch.Tensor)])
+        if len(self.shapes) < MAX_SHAPES:
+            self.shapes.add((batch_size, shapes))
+        if batch_size in self._subsamples or len(self._subsamples) < MAX_BATCH_SIZES:
+            self._subsamples.setdefault(batch_size, _Subsample()).offer(
+                sum(map(math.prod, shapes)),
+                lambda: Call([cloned(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves], batch_size),
+            )
+
+    def calls(self) -> list[Call]:
+        return [call for subsample in self._subsamples.values() for call in subsample.kept()]
+
+    def arguments(self, leaves: list[Any]) -> dict[str, Any]:
+        arguments: dict[str, Any] = builder(self.tree)(leaves)
+        return arguments
+
+
+class Recording:
+    """What one module received, by signature, in the order first seen."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+        self._binder = Binder(module.forward)
+        self.signatures: dict[Any, CallSignature] = {}
+        self.dropped = 0
+
+    def add(self, args: tuple[Any, ...], kwargs: dict[str, Any], batch_size: int) -> CallSignature | None:
+        """Note a call before it runs, since it may change its arguments."""
+        arguments, positional = self._binder.bind(args, kwargs)
+        numbers: list[Path] = [at for at, leaf in flatten(arguments)[1].leaves() if leaf.cls in (int, float)]
+        leaves, tree = flatten(arguments, lift=set(numbers))
+        kinds = tuple((x.ndim, x.dtype, x.device) if isinstance(x, torch.Tensor) else type(x) for x in leaves)
+        key = (tree, kinds, self._module.training, autocast_state())
+        if key not in self.signatures:
+            if len(self.signatures) >= MAX_SIGNATURES:
+                self.dropped += 1
+                return None
+            self.signatures[key] = CallSignature(tree, positional, *key[2:])
+        signature = self.signatures[key]
+        signature.count += 1
+        # A call with an argument that cannot be copied is never run again, so its tensors are of no use.
+        if not tree.paths("opaque") and all(x.numel() for x in leaves if isinstance(x, torch.Tensor)):
+            with torch.inference_mode(False):
+                signature.add(leaves, batch_size)
+        return signature

@@ -1,1 +1,0 @@
-"""Compile jobs: files in, files out, in a child process."""

@@ -1,5 +1,0 @@
-"""`ait.optimize`: choosing what to tune in a model or a pipeline."""
-
-from aitune._optimize.api import optimize
-
-__all__ = ["optimize"]

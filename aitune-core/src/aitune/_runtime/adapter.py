@@ -1,0 +1,70 @@
+"""`ModuleAdapter`: what a plugin knows about a signature of models."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from aitune._base.plugins import plugin_manager
+from aitune._base.text import summary
+from aitune._spec.graph import Sample
+
+if TYPE_CHECKING:
+    from aitune._runtime.step import TunedStep
+
+logger = logging.getLogger("aitune")
+
+EndToEndCase = Callable[["TunedStep", int | None], tuple[Callable[[], Any], Callable[[], Any]]]
+
+
+class ModuleAdapter:
+    """Knows how one module is used, and may take over a method of it that loops over a step.
+
+    The step is a module that takes tensors by name and changes none of them. It is recorded, tuned, reported and
+    saved like any wrapped module. `record` and `serve` get the method's arguments. To leave a call to the original,
+    they raise `NotCoveredError` before any side effect, with a short, fixed message: `ait.stats` counts by it.
+    """
+
+    method: str = ""
+    """The method of the module's class to take over, if any."""
+    step: torch.nn.Module | None = None
+    """What that method repeats. It holds the module, and no weights of its own."""
+    step_name: str = "step"
+    """What reports call the step, after the module's name."""
+
+    def inference_function(self, wrapper: torch.nn.Module, batch: Sample) -> Callable[..., Any] | None:
+        """What `ait.optimize` calls with batches like this one if the user names nothing. None: the wrapper."""
+        return None
+
+    def pipeline_function(self, pipeline: Any, batch: Sample) -> Callable[..., Any] | None:
+        """As `inference_function`, when `ait.optimize` is given a pipeline that holds the module."""
+        return None
+
+    def record(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Answer a call during tuning. What is passed to `step` becomes its samples."""
+        raise NotImplementedError
+
+    def serve(self, step: TunedStep, /, *args: Any, **kwargs: Any) -> Any:
+        """Answer a call from the tuned step."""
+        raise NotImplementedError
+
+    def rehearsals(self) -> Sequence[EndToEndCase]:
+        """The recorded calls, the most telling first. Asked once for each tuning.
+
+        Each takes a tuned step and the rows that its batch should have (None: as recorded). It gives that call by the
+        original and by `serve`, each returning floating tensors to compare. Both are timed at each batch size, and
+        the method stays original where `serve` is the slower.
+        """
+        return ()
+
+
+def adapter_for(module: torch.nn.Module) -> ModuleAdapter | None:
+    try:
+        adapter: ModuleAdapter | None = plugin_manager().hook.aitune_adapt_module(module=module)
+    except Exception as error:
+        logger.warning("A plugin failed to adapt %s: %s", type(module).__name__, summary(error))
+        return None
+    return adapter

@@ -1,0 +1,109 @@
+"""Finding the modules and wrappers inside a model or a pipeline."""
+
+from __future__ import annotations
+
+import collections
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+import torch
+
+from aitune._base.torch_private import CHILDREN
+from aitune._runtime.module import Module, state_of
+from aitune._runtime.wrapper_state import WrapperState
+
+_MAX_DEPTH = 4
+_MAX_ITEMS = 256
+
+
+@attrs.frozen
+class Place:
+    """A module, its dotted path from the object searched, and a way to put another in each place that holds it."""
+
+    path: str
+    module: torch.nn.Module
+    setters: list[Callable[[torch.nn.Module], None]]
+
+    def replace(self, new: torch.nn.Module) -> None:
+        if self.path and not self.setters:
+            raise TypeError(f"{self.path} is held in a tuple, so it cannot be replaced by its wrapper.")
+        for setter in self.setters:
+            setter(new)
+
+
+def _members(holder: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """Each member with its key, and the table through which it can be replaced."""
+    if isinstance(holder, torch.jit.ScriptModule):
+        return
+    if isinstance(holder, (dict, list, tuple)):
+        table = None if isinstance(holder, tuple) else holder
+        items = holder.items() if isinstance(holder, dict) else enumerate(holder)
+        yield from ((key, value, table) for key, value in items if len(holder) <= _MAX_ITEMS)
+        return
+    table = getattr(holder, CHILDREN if isinstance(holder, torch.nn.Module) else "__dict__", None)
+    if isinstance(table, dict) and not isinstance(holder, (type, types.ModuleType, torch.Tensor)):
+        yield from ((key, value, table) for key, value in list(table.items()))
+
+
+def find_modules(obj: Any) -> list[Place]:
+    """Every module in `obj`, outer ones first, each once under its shortest path. `obj` itself has the path ""."""
+    places: dict[int, Place] = {}
+    if isinstance(obj, torch.nn.Module):
+        places[id(obj)] = Place("", obj, [])
+    seen, pending = {id(obj)}, collections.deque([("", obj, 0)])
+    while pending:
+        prefix, holder, depth = pending.popleft()
+        for key, value, table in _members(holder):
+            path = f"{prefix}.{key}".lstrip(".")
+            is_module = isinstance(value, torch.nn.Module)
+            if is_module:
+                place = places.setdefault(id(value), Place(path, value, []))
+                if table is not None:
+                    # Straight into the table: a pipeline's `__setattr__` would rewrite its config.
+                    place.setters.append(lambda new, table=table, key=key: table.__setitem__(key, new))  # type: ignore[misc]
+            if id(value) not in seen and (is_module or depth < _MAX_DEPTH):
+                seen.add(id(value))
+                pending.append((path, value, depth + (not is_module)))
+    return list(places.values())
+
+
+def find_wrappers(obj: Any) -> dict[tuple[str, str], WrapperState]:
+    """Each wrapper's wrapped by its path and "", and each tuned step's by that path and the method's name."""
+    states = {}
+    for place in find_modules(obj):
+        if isinstance(place.module, Module):
+            wrapped = states[place.path, ""] = state_of(place.module)
+            if wrapped.adapter and wrapped.step and wrapped.step.dispatcher.graphs:
+                states[place.path, wrapped.adapter.method] = wrapped.step
+    return states
+
+
+def required_wrappers(obj: Any) -> dict[tuple[str, str], WrapperState]:
+    if states := find_wrappers(obj):
+        return states
+    raise ValueError(
+        f"This {type(obj).__name__} holds no ait.Module. Pass what ait.Module, ait.optimize or ait.load returned."
+    )
+
+
+def stats(obj: Any) -> dict[str, Any]:
+    """How the wrappers in `obj` served their calls since tuning or loading.
+
+    `tuned` calls came from a selected backend. `fallback` calls ran the original, and `reasons` counts why.
+    """
+    dispatchers = [wrapped.dispatcher for wrapped in required_wrappers(obj).values()]
+    reasons = sum((collections.Counter(dict(d.reasons)) for d in dispatchers), collections.Counter[str]())
+    return {"tuned": sum(d.tuned for d in dispatchers), "fallback": sum(reasons.values()), "reasons": dict(reasons)}
+
+
+def invalidate(obj: Any) -> None:
+    """Say that weights in `obj` were edited in a way that torch does not record, such as `.data.add_`.
+
+    Compiled code is dropped, and the original serves until the next tuning.
+    """
+    for wrapped in required_wrappers(obj).values():
+        for route in (route for graph in wrapped.dispatcher.graphs for route in graph.live_variants()):
+            if route.active and not route.active.backend.transparent:
+                route.retire("ait.invalidate was called")

@@ -1,0 +1,148 @@
+"""Noticing that a module changed after it was tuned."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection
+from typing import Any
+
+import attrs
+import torch
+
+from aitune._base.torch_private import CHILDREN, HOOK_TABLES, MEMBER_TABLES, global_hook_tables, version_of
+from aitune._capture.examine import user_hooks
+from aitune._runtime.optimizers import StepAlarm
+from aitune._spec.attributes import NOTES, Table, attribute_tables, snapshot, values_of
+from aitune._spec.tree import ATOMS
+
+# Each doubt costs a check of every shape, so a module that changes all the time is better off original.
+MAX_EPOCHS = 32
+
+_data_ptr = torch.Tensor.data_ptr
+_MISSING = object()
+_HELD, _HOOKS = "held", "hooks"
+
+
+@attrs.frozen
+class Change:
+    what: str
+    lasting: bool = False  # a hook can be removed and an attribute set back; weights are not watched for that
+
+
+class Watch:
+    """A scan that runs on every call, made of loops in C, and a slower one that says what it found.
+
+    A change that may or may not alter the answers, such as one to a `config`, only adds to `epoch`: what was
+    verified before it has to be checked again.
+    """
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        values: bool,
+        own_hooks: bool,
+        volatile: Collection[tuple[str, str]] = (),
+    ) -> None:
+        """`values`: edits in place count. `own_hooks`: the root's hooks do. `volatile`: what it assigns itself."""
+        self._parts, self._own_hooks, self._volatile = dict(module.named_modules()), own_hooks, volatile
+        self.parameters, self.epoch = list(module.parameters()), 0
+        self._tables = self._find_tables()
+        self._live = [live for *_, live in self._tables]
+        self._copies = list(map(snapshot, self._live))
+        loose = [
+            value
+            for prefix, part in self._parts.items()
+            for name, value in vars(part).items()
+            if (prefix, name) not in volatile
+        ]
+        loose += [item for value in loose if type(value) is tuple for item in value]
+        loose += [item for _, kind, live in self._tables if kind == _HELD for item in values_of(live)]
+        tensors = (*self.parameters, *module.buffers(), *(value for value in loose if isinstance(value, torch.Tensor)))
+        self._tensors = list({id(t): t for t in tensors if t.layout == torch.strided}.values())
+        self._addresses = list(map(_data_ptr, self._tensors))
+        self._versioned = [tensor for tensor in self._tensors if values and not tensor.is_inference()]
+        self._versions, self._optimizer = list(map(version_of, self._versioned)), StepAlarm(self._versioned)
+        # Code that shares the weights may still be running when the scan finds that they were replaced.
+        self._kept_alive = [] if values else [tensor.detach() for tensor in self._tensors]
+        self._hooks, self._lock = self._current_hooks(), threading.RLock()
+
+    def _find_tables(self) -> list[tuple[str, str, Table]]:
+        """Each list and dict to watch, once, with its path and its kind."""
+        found: dict[int, tuple[str, str, Table]] = {id(live): ("", _HOOKS, live) for live in global_hook_tables()}
+        for prefix, part in self._parts.items():
+            for kind in ("__dict__", *MEMBER_TABLES, *(HOOK_TABLES if prefix or self._own_hooks else ())):
+                if isinstance(live := getattr(part, kind), dict):
+                    found[id(live)] = prefix, _HOOKS if kind in HOOK_TABLES else kind, live
+        for prefix, part in self._parts.items():
+            for name, live in attribute_tables(part).items():
+                if (prefix, name) not in self._volatile:
+                    found.setdefault(id(live), (f"{prefix}.{name}".lstrip("."), _HELD, live))
+        return list(found.values())
+
+    def _current_hooks(self) -> dict[str, list[Any]]:
+        hooks = {prefix or "it": user_hooks(part) for prefix, part in self._parts.items() if prefix or self._own_hooks}
+        return {**hooks, "all modules": [hook for table in global_hook_tables() for hook in table.values()]}
+
+    def change(self) -> Change | None:
+        if list(map(version_of, self._versioned)) != self._versions or self._optimizer.rang:
+            return Change("its weights were edited", lasting=True)
+        if list(map(_data_ptr, self._tensors)) != self._addresses:
+            return Change("its weights were moved or converted", lasting=True)
+        if _equal(self._live, self._copies):
+            return None
+        with self._lock:
+            return self._explain()
+
+    def _explain(self) -> Change | None:
+        now: list[Any] = list(map(snapshot, self._live))
+        copies: list[Any] = self._copies
+        doubtful = []
+        for (prefix, kind, _), live, old in zip(self._tables, now, copies, strict=True):
+            if kind == _HELD and not _equal(live, old):
+                doubtful.append(prefix)
+            for name in () if kind in (_HELD, _HOOKS) else {*live, *old}:
+                before, after = old.get(name, _MISSING), live.get(name, _MISSING)
+                if before is after or (prefix, name) in self._volatile:
+                    continue
+                where = f"{prefix}.{name}".lstrip(".")
+                if kind in MEMBER_TABLES:
+                    return Change(f"{where} was replaced", lasting=kind != CHILDREN)
+                if name.startswith(NOTES):
+                    continue
+                if _surely_matters(name, before, after):
+                    return Change(f"{where} was changed")
+                if type(before) is not type(after) or type(before) not in ATOMS:
+                    doubtful.append(where)
+        for place, hooks in self._current_hooks().items():
+            if hooks != self._hooks[place]:
+                return Change(f"the hooks on {place} were changed")
+        if doubtful:
+            if self.epoch >= MAX_EPOCHS:
+                return Change(f"{doubtful[0]} keeps changing")
+            self.epoch += 1
+            now += self._follow_new_tables()
+        self._copies = now
+        return None
+
+    def _follow_new_tables(self) -> list[Table]:
+        """Watch the objects that were assigned meanwhile too, and return their snapshots."""
+        known = set(map(id, self._live))
+        added = [entry for entry in self._find_tables() if id(entry[2]) not in known]
+        self._tables, self._live = [*self._tables, *added], [*self._live, *(live for *_, live in added)]
+        return [snapshot(live) for *_, live in added]
+
+
+def _equal(left: Any, right: Any) -> bool:
+    try:
+        return bool(left == right)
+    except Exception:  # two different tensors or arrays were compared
+        return False
+
+
+def _surely_matters(name: str, before: Any, after: Any) -> bool:
+    """Whether an assignment is to something that a `forward` reads. Libraries hang new settings objects on modules."""
+    if before is _MISSING:
+        return name == "forward"
+    if type(before) in ATOMS and type(before) is type(after):
+        return bool(before != after)
+    return any(type(v) in (*ATOMS, tuple, list) or isinstance(v, torch.Tensor) or callable(v) for v in (before, after))

@@ -1,0 +1,100 @@
+"""A wrapper's own state, kept apart from the module's."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from aitune._runtime.adapter import ModuleAdapter
+from aitune._runtime.dispatcher import Dispatcher
+from aitune._runtime.plan import Plan
+from aitune._runtime.scope import current_scope, scopes
+from aitune._runtime.step import TunedStep
+from aitune._spec.dims import Declared, parse_dynamic_shapes
+
+if TYPE_CHECKING:
+    from aitune._builtin.strategy.base import TuneStrategy
+    from aitune._report.report import TuningReport
+
+_is_compiling = torch.compiler.is_compiling
+
+
+class WrapperState:
+    """One module, how to tune it, and the dispatcher that serves it."""
+
+    def __init__(self, module: torch.nn.Module, name: str | None = None) -> None:
+        self.module, self.name = module, name or type(module).__name__
+        self.strategy: TuneStrategy | None = None
+        self.strategies: list[TuneStrategy] | None = None
+        self.declared: Declared = {}
+        self.report: TuningReport | None = None
+        self.dispatcher = Dispatcher(module, self.name)
+        self.adapter: ModuleAdapter | None = None
+        self.step: WrapperState | None = None  # of the method that the adapter took over
+        self._tuned_step: tuple[Dispatcher, TunedStep] | None = None
+
+    def adapt(self, adapter: ModuleAdapter) -> None:
+        self.adapter = adapter
+        if adapter.step is not None:
+            self.step = WrapperState(adapter.step, f"{self.name}.{adapter.step_name}")
+            self.step.adapter = adapter
+
+    @property
+    def is_step(self) -> bool:
+        return self.adapter is not None and self.adapter.step is self.module
+
+    def tuned_step(self) -> TunedStep:
+        if self._tuned_step is None or self._tuned_step[0] is not self.dispatcher:
+            self._tuned_step = self.dispatcher, TunedStep(self.dispatcher)
+        return self._tuned_step[1]
+
+    def configure(
+        self,
+        name: str | None = None,
+        strategy: TuneStrategy | None = None,
+        strategies: Sequence[TuneStrategy] | None = None,
+        dynamic_shapes: Mapping[Any, Any] | None = None,
+    ) -> None:
+        """Set what is given, once all of it is seen to be valid."""
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"name must be a string, not a {type(name).__name__}.")
+        if strategy is not None and strategies is not None:
+            raise ValueError("Give strategy, for all graphs, or strategies, one for each graph, but not both.")
+        if strategies is not None and (not isinstance(strategies, Sequence) or not strategies):
+            raise TypeError("strategies must be a list with one strategy for each graph.")
+        for given in strategies or ([] if strategy is None else [strategy]):
+            if isinstance(given, type) or not callable(getattr(given, "tune_dry_run", None)):
+                raise TypeError(f"{given!r} is not a strategy. Pass an instance, such as OneBackendStrategy(backend).")
+        if dynamic_shapes is not None:
+            self.declared = parse_dynamic_shapes(dynamic_shapes)
+        if strategy is not None or strategies is not None:
+            self.strategy, self.strategies = strategy, None if strategies is None else list(strategies)
+        self.name = self.dispatcher.name = name or self.name
+        if self.step and self.adapter:
+            self.step.configure(f"{self.name}.{self.adapter.step_name}", strategy, strategies)
+
+    def install(self, graphs: Sequence[Plan], report: TuningReport | None) -> None:
+        self.dispatcher, self.report = Dispatcher(self.module, self.name, graphs), report
+        if self.is_step:
+            self.tuned_step()  # now, so that the threads that exist already are known to it
+
+    def make_forward(self) -> Callable[..., Any]:
+        """The wrapper's `forward`, with the module's signature."""
+        module = self.module
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if _is_compiling():
+                return module.forward(*args, **kwargs)
+            if scopes and (scope := current_scope()):
+                return scope.handler(self, args, kwargs) if scope.handler else module.forward(*args, **kwargs)
+            return self.dispatcher.call(args, kwargs)
+
+        functools.update_wrapper(forward, module.forward, updated=())
+        with contextlib.suppress(TypeError, ValueError):
+            forward.__signature__ = inspect.signature(module.forward)  # type: ignore[attr-defined]
+        return forward

@@ -1,0 +1,1 @@
+"""From tasks to plans: building, verifying, timing and selecting candidates."""

@@ -1,0 +1,50 @@
+"""The candidates for a graph: those that the user named, or all that the plugins offer."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+
+import attrs
+
+from aitune._backend.backend import Backend, Candidate, Target
+from aitune._base.plugins import offered
+from aitune._base.text import summary
+from aitune._report.trial import Trial
+
+logger = logging.getLogger("aitune")
+
+
+def checked_backends(backends: Sequence[Backend] | None) -> list[Backend] | None:
+    if backends is None:
+        return None
+    if not isinstance(backends, (list, tuple)):
+        raise TypeError(f"backends must be a list of backends, not a {type(backends).__name__}.")
+    if not backends:
+        raise ValueError("backends is empty. Name at least one, or pass None to try all that are installed.")
+    for backend in backends:
+        if not isinstance(backend, Backend):
+            hint = f" Pass an instance: {backend.__name__}()." if isinstance(backend, type) else ""
+            raise TypeError(f"{backend!r} is not a Backend.{hint}")
+    return list(backends)
+
+
+@attrs.frozen
+class Offers:
+    candidates: list[Candidate]
+    declined: list[Trial]  # installed backends that have nothing to offer here, and why
+
+
+def collect_offers(target: Target) -> Offers:
+    candidates: list[Candidate] = []
+    declined = []
+    for cls in offered("aitune_backends"):
+        try:
+            if reason := cls.why_unavailable(target.device):
+                declined.append(Trial(cls.__name__, "skipped", reason))
+            else:
+                candidates += cls.offer_candidates(target)
+        except Exception as error:
+            logger.warning("%s could not offer candidates: %s", cls.__name__, summary(error))
+            declined.append(Trial(cls.__name__, "failed", summary(error)))
+    return Offers(sorted(candidates, key=lambda candidate: -candidate.priority), declined)

@@ -1,0 +1,92 @@
+"""Timing contestants in turns, so that drift and noise fall on all alike."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+
+from aitune._base.host import synchronize
+from aitune._search.profiling import ProfilingConfig
+
+Timings = list[float]
+
+MIN_ROUNDS = 5
+MAX_SECONDS = 2.0
+HOPELESS = 3.0
+_TURN_MS = 3.0
+_COLD_MATTERS_MS = 40.0
+_MAX_CALLS_A_TURN = 7
+_STANDARD_ERRORS = 2.5
+_LONGEST_WAIT_S = 30.0
+# OpenMP's threads spin this long after their work, and would take cores from a contestant with threads of its own.
+_SPIN_S = 0.01
+
+
+def time_in_turns(
+    calls: Sequence[Callable[[], Any]], config: ProfilingConfig, device: torch.device, deadline: float
+) -> list[Timings]:
+    """Each contestant's milliseconds a call, round by round. It ends early if the first is far behind another.
+
+    A lone contestant is only timed for the report, so it gets few calls.
+    """
+    timer, stop = config.measuring_strategy, config.measurement_stop_strategy
+    synchronize(device)
+    spins = device.type == "cpu" and len(calls) > 1 and torch.get_num_threads() > 1
+
+    def take_turn(call: Callable[[], Any], count: int) -> float:
+        if spins:
+            time.sleep(_SPIN_S)
+        return statistics.median(timer.time_call(call, device) for _ in range(count))
+
+    warm = [take_turn(call, 1) for call in calls]
+    counts = [1] if len(calls) == 1 else list(map(_calls_a_turn, warm))
+    timings: list[Timings] = [[] for _ in calls]
+    end = min(time.monotonic() + MAX_SECONDS, deadline)
+    for done in range(1, 6 * max(stop.window_size, MIN_ROUNDS)):
+        for turn in range(len(calls)):
+            index = (turn + done) % len(calls)
+            timings[index].append(take_turn(calls[index], counts[index]))
+        slow = sum(map(sum, timings)) > 1e3 * MAX_SECONDS
+        if (done >= 3 or slow) and any(min(timings[0]) > HOPELESS * max(other) for other in timings[1:]):
+            break
+        if done >= (3 if slow else MIN_ROUNDS) and (len(calls) == 1 or time.monotonic() > end):
+            break
+        if all(map(stop.is_stable, timings)):
+            break
+    return timings
+
+
+def _calls_a_turn(ms: float) -> int:
+    """Several, since the first after another contestant finds the caches cold."""
+    fewest = 3 if ms < _COLD_MATTERS_MS else 1
+    return max(fewest, min(_MAX_CALLS_A_TURN, int(_TURN_MS / max(ms, 1e-3))))
+
+
+def gain(rival: Timings, contender: Timings) -> tuple[float, float]:
+    """How many times faster `contender` was, round for round, and the factor that noise alone could explain."""
+    ratios = [math.log(max(a, 1e-9) / max(b, 1e-9)) for a, b in zip(rival, contender, strict=True)]
+    middle = statistics.median(ratios)
+    # The standard error of a median, from the median deviation of normal noise.
+    error = 1.858 * statistics.median(abs(ratio - middle) for ratio in ratios) / math.sqrt(len(ratios))
+    return math.exp(middle), math.exp(_STANDARD_ERRORS * error)
+
+
+@contextlib.contextmanager
+def alone_on(device: torch.device) -> Iterator[None]:
+    """Take turns with other processes that are tuning on this GPU. A turn that does not come is not waited for."""
+    with contextlib.ExitStack() as stack:
+        if device.type == "cuda":
+            name = f"aitune-{os.getuid()}-{torch.cuda.get_device_properties(device).uuid}.lock"
+            with contextlib.suppress(OSError):
+                stack.enter_context(filelock.FileLock(Path(tempfile.gettempdir(), name), timeout=_LONGEST_WAIT_S))
+        yield

@@ -1,1 +1,0 @@
-"""Trying candidates and choosing among them."""

@@ -1,0 +1,1 @@
+"""How calls, results and modules are described and compared."""

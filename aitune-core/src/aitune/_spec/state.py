@@ -1,0 +1,106 @@
+"""Putting back what running a module changes."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.parameter import is_lazy
+
+from aitune._base.torch_private import buffers_of, version_of
+from aitune._spec.attributes import attribute_tables, is_untouched, put_back, snapshot
+
+
+def same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a.shape != b.shape or a.dtype != b.dtype or a.device != b.device:
+        return False
+    if a.layout != torch.strided or a.is_meta:
+        return True
+    return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+class ModuleState:
+    """A module's buffers and attributes as they are now."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        # A lazy layer's first call is its set-up, which must stand.
+        self._parts = {
+            name: part
+            for name, part in module.named_modules()
+            if not any(map(is_lazy, [*part.parameters(recurse=False), *part.buffers(recurse=False)]))
+        }
+        self._attributes = {name: dict(vars(part)) for name, part in self._parts.items()}
+        self._tables = {
+            (prefix, name): (table, snapshot(table))
+            for prefix, part in self._parts.items()
+            for name, table in attribute_tables(part).items()
+        }
+        self._held = {name: self._tensors(part) for name, part in self._parts.items()}
+        self._values = {
+            id(t): t.detach().clone() for held in self._held.values() for t in held.values() if t is not None
+        }
+        self._weights = [
+            (n, p, version_of(p)) for n, p in module.named_parameters() if not (is_lazy(p) or p.is_inference())
+        ]
+
+    @staticmethod
+    def _tensors(part: torch.nn.Module) -> dict[str, Any]:
+        loose = {name: value for name, value in vars(part).items() if isinstance(value, torch.Tensor)}
+        return {**loose, **dict(buffers_of(part).items())}
+
+    def _edited(self, tensor: torch.Tensor | None) -> bool:
+        return tensor is not None and not same_values(tensor, self._values[id(tensor)])
+
+    def updated(self) -> list[str]:
+        """The buffers and weights whose values have changed."""
+        found = [name for name, weight, version in self._weights if version_of(weight) != version]
+        for prefix, part in self._parts.items():
+            buffers = dict(buffers_of(part).items())
+            for name, old in self._held[prefix].items():
+                now = buffers.get(name, old)
+                replaced = now is not old and (now is None or old is None or not same_values(now, old))
+                if replaced or self._edited(old):
+                    found.append(f"{prefix}.{name}".lstrip("."))
+        return found
+
+    def written(self) -> set[tuple[str, str]]:
+        """The plain attributes that have been assigned to or edited inside, as (submodule, attribute)."""
+        return {place for place, tables in self._tables.items() if not is_untouched(*tables)} | {
+            (prefix, name)
+            for prefix, part in self._parts.items()
+            for name, value in vars(part).items()
+            if self._attributes[prefix].get(name, self) is not value
+        }
+
+    def restore(self, attributes: bool = False) -> None:
+        """Put the buffers back. Attributes follow on request, or where they may describe a replaced buffer."""
+        for prefix, part in self._parts.items():
+            held = self._held[prefix]
+            replaced = [name for name, now in buffers_of(part).items() if held.get(name, now) is not now]
+            for name in replaced:
+                buffers_of(part)[name] = held[name]
+            for tensor in filter(self._edited, held.values()):
+                with torch.inference_mode(tensor.is_inference()):
+                    saved = self._values[id(tensor)]
+                    tensor.data = tensor.data.copy_(saved) if tensor.shape == saved.shape else saved.clone()
+            if attributes or replaced:
+                # Not `forward`, which recording replaces for a while.
+                vars(part).update({name: old for name, old in self._attributes[prefix].items() if name != "forward"})
+        for table, saved in self._tables.values() if attributes else ():
+            put_back(table, saved)
+
+
+@contextlib.contextmanager
+def preserved_randomness() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices=list(devices), device_type="cuda"):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

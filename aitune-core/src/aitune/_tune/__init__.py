@@ -1,1 +1,0 @@
-"""The tuning run, from recording to an installed dispatch table."""

@@ -1,1 +1,0 @@
-"""Comparing a candidate's answers with the original's."""
