@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -14,6 +15,9 @@ settings.load_profile("seeded")
 
 # Or importing onnxruntime would contact its makers.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+# A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C need it to raise.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers fill the cores already.

@@ -43,9 +43,9 @@ class MostAccurateStrategy(TuneStrategy):
     """Of the candidates that beat eager, the one with the smallest error."""
 
     def _tune(self, module, name, graph_spec, data, device, cache_dir):
-        contest = self.contest()
-        faster = [results for results in contest.in_turn(self.backends) if any(r.beats_eager for r in results)]
-        return contest.award(min(faster, key=lambda results: results[0].trial.error or 0.0, default=[]))
+        search = self.current_search()
+        faster = [results for results in search.iter_results(self.backends) if any(r.beats_eager for r in results)]
+        return search.select(min(faster, key=lambda results: results[0].trial.error or 0.0, default=[]))
 
 
 @aitune.hookimpl

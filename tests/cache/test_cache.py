@@ -141,10 +141,10 @@ def test_another_process_finds_the_same_builds_and_verdicts():
     """
     first, second = (run_python(script, env={"PYTHONHASHSEED": seed}).stdout.split() for seed in "12")
     assert first == second and "None" not in first
-    assert sum("verdict-" in line for line in first) == 2 and len(first) > 8
+    assert sum("plan-" in line for line in first) == 2 and len(first) > 8
 
 
-@pytest.mark.parametrize("damage", ["compiled", "verdict.json"])
+@pytest.mark.parametrize("damage", ["compiled", "plan.json"])
 def test_a_damaged_entry_is_built_again(builds, damage):
     model = nn.Linear(4, 2)
     builds(model)

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import aitune.torch as ait
-from aitune._capture.datasets import open_dataset
+from aitune._builtin.datasets.readers import open_dataset
 from support import mlp, served, tuned
 
 ROWS = torch.arange(12.0).reshape(4, 3)

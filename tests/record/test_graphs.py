@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import aitune.torch as ait
-from aitune._capture.learn import MAX_GRAPHS
 from aitune._capture.recording import SAMPLES_PER_BATCH_SIZE, Recording
+from aitune._runtime.install import MAX_GRAPHS
 from aitune.errors import NotCoveredError
 from support import ExportedProgram, Function, Snapshot, forced, graphs, mlp, served, small_bert, tokens, tuned
 

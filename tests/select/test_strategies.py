@@ -83,7 +83,7 @@ def test_first_wins_takes_the_first_that_builds_is_correct_and_is_faster(clock, 
 @pytest.mark.parametrize("cls", [FastestStrategy, FirstWinsStrategy, MaxThroughputStrategy, MinLatencyStrategy])
 def test_when_nothing_qualifies_the_original_stays_with_a_warning(cls, clock, field, warned):
     fast = run(clock, cls([field[2], Broken()], profiling_config=clock.config()))
-    assert cost_of(clock, fast, 1) == 11 and "stays original" in warned()
+    assert cost_of(clock, fast, 1) == 11 and "falls back to eager" in warned()
     assert ait.stats(fast) == {"tuned": 0, "fallback": 2, "reasons": {"nothing beat the original": 2}}
 
 

@@ -380,7 +380,7 @@ def test_a_generate_that_falls_back_takes_no_cache_apart_and_warns_in_a_line(rec
 
     monkeypatch.setattr(dispatcher, "extend_key", counted)
     same((model, fast), batch, **options)
-    assert len(keyed) == 1 and own.reasons.total() == 9
+    assert len(keyed) == 1 and own.stats.reasons.total() == 9
     assert recorded or (f"a DynamicCache as {CACHE}, and no tuned call" in warned() and "Tune with" not in warned())
 
 

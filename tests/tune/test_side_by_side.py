@@ -37,7 +37,7 @@ def jobs(register, monkeypatch):
     """Puts a function in the place of every job."""
     monkeypatch.setenv("AITUNE_MAX_JOBS", "2")
     monkeypatch.setattr(pool, "_free_bytes", lambda device: 1 << 40)
-    monkeypatch.setattr("aitune._builtin.optimize.descent.MIN_SHARE", 0)
+    monkeypatch.setattr("aitune._builtin.selection.MIN_SHARE", 0)
 
     def install(function):
         class Runner:

@@ -29,7 +29,7 @@ class Keeper(Snapshot):
 
 
 def test_every_part_is_tuned_for_guidance_and_other_resolutions(example, monkeypatch):
-    monkeypatch.setattr("aitune._builtin.optimize.descent.MIN_SHARE", 0)  # which parts are worth it is a timing
+    monkeypatch.setattr("aitune._builtin.selection.MIN_SHARE", 0)  # which parts are worth it is a timing
     pipe, draw = example["build"](), example["draw"]
     expected = draw(pipe, ["a", "b", "c"], 8, 40)
     tuned(pipe, ["a fox"], Snapshot(), inference_function=lambda p: (draw(pipe, p), draw(pipe, p, 24, 32)))

@@ -26,7 +26,7 @@ class BackendUnavailableError(AITuneError):
 
 
 class CorrectnessCheckError(AITuneError):
-    """A backend's answer differs from the original's. `error` is by how much, where that is a number."""
+    """A backend's answer differs from eager's. `error` is by how much, where that is a number."""
 
     def __init__(self, message: str, error: float | None = None) -> None:
         super().__init__(message)
@@ -34,7 +34,11 @@ class CorrectnessCheckError(AITuneError):
 
 
 class JobError(AITuneError):
-    """A compile job raised or died."""
+    """A compile job raised or died. `transient` says that it was not the job's fault, and may work next time."""
+
+    def __init__(self, *args: object, transient: bool = False) -> None:
+        super().__init__(*args)
+        self.transient = transient
 
 
 class LatencyBudgetError(AITuneError):
@@ -42,7 +46,7 @@ class LatencyBudgetError(AITuneError):
 
 
 class NotCoveredError(AITuneError):
-    """Tuned code has no answer for this call. A backend raises it to hand one call back to the original."""
+    """Tuned code has no answer for this call. A backend raises it to hand one call back to eager."""
 
 
 class CheckpointError(AITuneError):

@@ -15,32 +15,35 @@ from aitune._backend.export import Exported, export_graph
 from aitune._backend.job import Job
 from aitune._backend.registry import find_backend
 from aitune._backend.shape_guard import ShapeGuard
-from aitune._backend.transforms import Transform, Transformed, autocasting
+from aitune._backend.transforms import Transform, Transformed
 from aitune._base.config import config
 from aitune._base.events import Event
 from aitune._base.host import package_version
 from aitune._base.plugins import plugin_manager
 from aitune._builtin.cuda_graphs.backend import CudaGraphs
+from aitune._builtin.cuda_graphs.cache import CudaGraphCache
 from aitune._builtin.cuda_graphs.capture import capture_cuda_graph
 from aitune._builtin.local_jobs.plugin import run_job_locally
 from aitune._builtin.onnx.source import OnnxSource
-from aitune._builtin.precision import Autocast, ChannelsLast, Precision
+from aitune._builtin.precision import Autocast, ChannelsLast, Precision, autocasting
 from aitune._builtin.stacks import precisions, with_default_wrappers
 from aitune._builtin.strategy.base import TuneStrategy
-from aitune._capture.reference import converted_copy
+from aitune._builtin.strategy.search import Result
+from aitune._builtin.strategy.search import StrategySearch as Search
 from aitune._report.trial import Trial
 from aitune._runtime.adapter import ModuleAdapter
 from aitune._runtime.step import StepRunner, TunedStep
-from aitune._search.evaluator import Result
 from aitune._search.phases import active_tolerance
-from aitune._search.search import Contest
 from aitune._spec.codec import decode_constant, encode_constant
 from aitune._spec.compare import Tolerance
 from aitune._spec.graph import Axis, GraphSpec, Sample, Shapes, TensorSpec
+from aitune._spec.tensors import converted_copy
 from aitune._spec.tree import ValueAdapter
 
 # Earlier names, which stay.
-StepCode, stacked = StepRunner, with_default_wrappers
+Contest = Search
+StepCode = StepRunner
+stacked = with_default_wrappers
 
 __all__ = [
     "Autocast",
@@ -50,6 +53,7 @@ __all__ = [
     "ChannelsLast",
     "CompiledBackend",
     "Contest",
+    "CudaGraphCache",
     "CudaGraphs",
     "Event",
     "Exported",
@@ -63,6 +67,7 @@ __all__ = [
     "Result",
     "Runner",
     "Sample",
+    "Search",
     "ShapeGuard",
     "Shapes",
     "StepCode",

@@ -20,7 +20,9 @@ def _endpoint(address: str) -> tuple[str, int]:
             return parts.hostname, parts.port
     except ValueError:
         pass
-    raise JobError(f"{address!r} is no Ray address, such as ray://host:10001, host:6379 or auto. {_WAY_OUT}")
+    raise JobError(
+        f"{address!r} is no Ray address, such as ray://host:10001, host:6379 or auto. {_WAY_OUT}", transient=True
+    )
 
 
 def _join(address: str, endpoint: tuple[str, int] | None) -> None:
@@ -36,4 +38,4 @@ def connect(address: str, timeout_s: float) -> None:
     joining = ThreadPoolExecutor(1).submit(_join, address, None if address == "auto" else _endpoint(address))
     cause = joining.exception() if wait([joining], timeout_s).done else f"no answer in {timeout_s:g} s"
     if cause is not None:
-        raise JobError(f"the Ray cluster at {address} cannot be reached ({cause}). {_WAY_OUT}")
+        raise JobError(f"the Ray cluster at {address} cannot be reached ({cause}). {_WAY_OUT}", transient=True)

@@ -25,7 +25,9 @@ def drive(folder: Path, job: dict[str, Any], needs: dict[str, Any], settings: di
                 return _run(worker, folder, job)
         except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
             print(f"The Ray worker was lost, on attempt {attempt}: {error}")
-    raise JobError(f"the job lost its Ray worker on every attempt ({config.retries + 1}); it may be out of memory")
+    raise JobError(
+        f"the job lost its Ray worker on every attempt ({config.retries + 1}); it may be out of memory", transient=True
+    )
 
 
 def _run(worker: Any, folder: Path, job: dict[str, Any]) -> None:

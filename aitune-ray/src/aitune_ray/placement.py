@@ -58,7 +58,7 @@ class Placement:
         ]
         if not large:
             wanted = " and ".join(f"{count} {name}" for name, count in self._resources.items() if count)
-            raise JobError(f"no node of the Ray cluster has the {wanted} that the job needs")
+            raise JobError(f"no node of the Ray cluster has the {wanted} that the job needs", transient=True)
         if all(node["NodeID"] in self._refused for node in large):
             told = {f"on {node['NodeManagerHostname']}, {'; '.join(self._refused[node['NodeID']])}" for node in large}
-            raise JobError(f"no Ray worker matches this host: {'; '.join(sorted(told))}")
+            raise JobError(f"no Ray worker matches this host: {'; '.join(sorted(told))}", transient=True)

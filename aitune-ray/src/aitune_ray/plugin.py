@@ -27,4 +27,4 @@ def aitune_run_job(job: Job, cancelled: threading.Event) -> bool | None:
     try:
         return run_job_locally(Job("aitune_ray.driver:drive", job.folder, job.inputs, job.outputs, options), cancelled)
     except JobError as error:
-        raise JobError(str(error).removeprefix("JobError: ")) from None
+        raise JobError(str(error).removeprefix("JobError: "), transient=error.transient) from None

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from aitune.plugin import Backend, Contest, GraphSpec, Sample, TuneStrategy
+from aitune.plugin import Backend, GraphSpec, Sample, Search, TuneStrategy
 
 
-class ContestStrategy(TuneStrategy):
+class SearchStrategy(TuneStrategy):
     """Chooses among `backends`, or with None, among all that the installed plugins offer."""
 
     cacheable = True
@@ -29,7 +29,7 @@ class ContestStrategy(TuneStrategy):
         device: torch.device,
         cache_dir: Path,
     ) -> Backend:
-        return self._choose(self.contest())
+        return self._choose(self.current_search())
 
     @abc.abstractmethod
-    def _choose(self, contest: Contest) -> Backend: ...
+    def _choose(self, search: Search) -> Backend: ...

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from aitune.plugin import Backend, Contest
-from aitune_strategies.base import ContestStrategy
+from aitune.plugin import Backend, Search
+from aitune_strategies.base import SearchStrategy
 
 
-class FirstWinsStrategy(ContestStrategy):
-    """The first backend that builds, is correct and beats eager. If none does, the original stays."""
+class FirstWinsStrategy(SearchStrategy):
+    """The first backend that builds, is correct and beats eager. If none does, eager serves."""
 
-    def _choose(self, contest: Contest) -> Backend:
-        for results in contest.in_turn(self.backends):
+    def _choose(self, search: Search) -> Backend:
+        for results in search.iter_results(self.backends):
             if any(result.beats_eager for result in results):
-                return contest.award(results)
-        return contest.award([])
+                return search.select(results)
+        return search.select([])
 
 
-class OneBackendStrategy(ContestStrategy):
+class OneBackendStrategy(SearchStrategy):
     """That backend, where it beats eager. Its build error or `CorrectnessCheckError` reaches the caller."""
 
     raises_on_failure = True
@@ -26,7 +26,7 @@ class OneBackendStrategy(ContestStrategy):
     def __init__(self, backend: Backend, **kwargs: Any) -> None:
         super().__init__([backend], **kwargs)
 
-    def _choose(self, contest: Contest) -> Backend:
-        results = contest.race(self.backends)
-        contest.raise_failure()
-        return contest.award(results)
+    def _choose(self, search: Search) -> Backend:
+        results = search.benchmark_all(self.backends)
+        search.raise_failure()
+        return search.select(results)

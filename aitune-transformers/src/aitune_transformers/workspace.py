@@ -5,11 +5,10 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import torch
 
-from aitune.plugin import capture_cuda_graph
+from aitune.plugin import CudaGraphCache
 
 logger = logging.getLogger("aitune")
 
@@ -35,8 +34,7 @@ class Workspace:
         self.logits = self.inputs.pop("logits")
         self.prompts: dict[int, dict[str, torch.Tensor]] = {}
         self._owner: object = None
-        self._graphs: dict[Hashable, torch.cuda.CUDAGraph | None] = {}
-        self._pool: Any = None
+        self._graphs = CudaGraphCache(device)
 
     def new(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         with torch.inference_mode(False):  # a later call may come from outside that mode
@@ -53,18 +51,18 @@ class Workspace:
     def bind(self, owner: object) -> None:
         """Drop the graphs unless they were captured for `owner`."""
         if owner is not self._owner:
-            self._owner, self._graphs, self._pool = owner, {}, None
+            self._owner, self._graphs = owner, CudaGraphCache(self.device)
 
     def replay(self, name: Hashable) -> bool:
-        if graph := self._graphs.get(name):
-            graph.replay()
-        return graph is not None
+        if captured := self._graphs.get(name):
+            captured[0].replay()
+        return captured is not None
 
     def can_capture(self, name: Hashable) -> bool:
         return self.device.type == "cuda" and name not in self._graphs
 
     def discard(self, name: Hashable) -> None:
-        self._graphs[name] = None
+        self._graphs.discard(name)
 
     def run_and_capture(self, name: Hashable, function: Callable[[], None]) -> None:
         """Run `function` once, and keep it as a graph if it can be captured. Its results go into fixed tensors."""
@@ -75,14 +73,13 @@ class Workspace:
             function()
             runs += 1
 
-        self._pool = self._pool or torch.cuda.graph_pool_handle()
         try:
-            self._graphs[name] = capture_cuda_graph(counted, self.device, self._pool)[0]
+            self._graphs.capture(name, counted)
         except Exception as error:
             if not runs:
                 raise
             logger.info("Generation runs without a CUDA graph for %s: %s", name, error)
-            self._graphs[name], self._pool = None, None
+            self._graphs.discard(name)
 
 
 class Pool:

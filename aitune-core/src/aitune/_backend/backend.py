@@ -17,7 +17,7 @@ from aitune._spec.tree import builder
 from aitune.errors import CheckpointError, NotCoveredError
 
 Runner = Callable[[Sequence[torch.Tensor]], Any]
-"""From a graph's tensors, in the order of its `input_spec`, to a result like the original's."""
+"""From a graph's tensors, in the order of its `input_spec`, to a result like eager's."""
 
 
 @attrs.frozen
@@ -34,7 +34,7 @@ class Target:
 class Candidate:
     """A backend worth trying. Higher priorities go first, so give them to cheap and likely winners.
 
-    Of the candidates in one `group`, the first that proves correct ends the group: the rest are stand-bys.
+    Of the candidates in one `group`, the first that proves correct ends the group: the rest are fallbacks.
     One is skipped when less than `min_seconds` of the time budget is left.
     """
 
@@ -123,6 +123,9 @@ class Backend(abc.ABC):
         """The callable that serves this built backend's calls."""
         return graph_spec.caller(self.infer)
 
+    def release_other_shapes(self, samples: Sequence[Sequence[torch.Tensor]]) -> None:  # noqa: B027, it is optional
+        """Free what verifying made for shapes that it will not serve. `samples` are the inputs that it likely will."""
+
     def report_notes(self) -> list[str]:
         """Facts about the built backend that belong in the report, such as the memory that it saves."""
         return []
@@ -183,4 +186,6 @@ def checked_config(config: Any, cls: Any, keywords: dict[str, Any]) -> Any:
     """A backend's configuration, from an instance of the attrs class `cls`, from keywords, or from both."""
     if config is not None and not isinstance(config, cls):
         raise TypeError(f"config must be a {cls.__name__}, not a {type(config).__name__}.")
-    return cls(**keywords) if config is None else attrs.evolve(config, **keywords) if keywords else config
+    if config is None:
+        return cls(**keywords)
+    return attrs.evolve(config, **keywords) if keywords else config

@@ -90,4 +90,4 @@ class CompiledBackend(FlatBackend):
     def load_state(
         cls, state: dict[str, Any], folder: Path, module: torch.nn.Module, graph_spec: GraphSpec, device: torch.device
     ) -> Backend:
-        return cls.from_config_state(state)._opened(folder, graph_spec, device)
+        return cls._opened(cls.from_config_state(state), folder, graph_spec, device)

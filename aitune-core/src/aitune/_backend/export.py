@@ -18,7 +18,7 @@ from aitune._backend.shape_guard import ShapeGuard, all_nodes
 from aitune._base.torch_private import defining_module
 from aitune._spec.calls import inference
 from aitune._spec.graph import GraphSpec, Sample, tracing_example
-from aitune._spec.state import ModuleState
+from aitune._spec.state import preserved_state
 
 _BUILT_IN_OPERATORS = ("aten", "prims", "higher_order", "quantized", "mkldnn")
 
@@ -80,12 +80,9 @@ def export_graph(module: torch.nn.Module, graph_spec: GraphSpec, data: list[Samp
         {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)}
         for spec in graph_spec.input_spec.tensors
     )
-    state = ModuleState(module)
-    try:
-        with inference():
-            program = torch.export.export(FlatModule(module, graph_spec), tuple(example), dynamic_shapes=(dynamic,))
-    finally:
-        state.restore(attributes=True)  # tracing may leave its stand-in tensors in the module's caches
+    # Tracing may leave its stand-in tensors in the module's caches.
+    with preserved_state([module], attributes=True), inference():
+        program = torch.export.export(FlatModule(module, graph_spec), tuple(example), dynamic_shapes=(dynamic,))
     exported = Exported(program, example, ShapeGuard.of(program, example))
     if graph_spec.origin() is module:
         _recent[graph_spec] = weakref.ref(module), exported

@@ -68,7 +68,8 @@ def run_job(job: Job, cancelled: threading.Event, deadline: float, timeout_s: fl
         error = stopped if cancelled.is_set() else caught
     finally:
         timer.cancel()
-        for name in job.inputs if error is None else (*job.inputs, *job.outputs):
+        spent = job.inputs if error is None else (*job.inputs, *job.outputs)
+        for name in spent:
             with contextlib.suppress(OSError):
                 (job.folder / name).unlink()
     return Outcome(time.monotonic() - start, error)

@@ -90,8 +90,9 @@ class JobPool:
     def outcomes(self, futures: Sequence[Future[Outcome]], deadline: float = math.inf) -> list[Outcome]:
         """Wait for these jobs, and stop those that are still running at `deadline`."""
         while late := wait(futures, timeout=0.2).not_done:  # in short waits, which a signal can interrupt
-            for future in late if time.monotonic() > deadline else ():
-                self._cancelled[future].set()
+            if time.monotonic() > deadline:
+                for future in late:
+                    self._cancelled[future].set()
         return [future.result() for future in futures]
 
 

@@ -15,6 +15,7 @@ import torch
 from aitune._base.torch_private import shape_assumptions, symbolic
 from aitune._spec.graph import Shapes, shapes_of
 
+# Compiled code indexes with 32 bits.
 _MAX_ELEMENTS = 2**31 - 1
 
 # Expressions are JSON: an integer, a symbol's name, or [operator, *operands]. Nothing from a file is evaluated.
@@ -168,7 +169,8 @@ def _element_counts(program: torch.export.ExportedProgram) -> Iterator[Any]:
     for node in all_nodes(program):
         if isinstance(value := node.meta.get("val"), torch.Tensor):
             count = math.prod(map(symbolic, value.shape))
-            yield from [] if isinstance(count, int) else [count]
+            if not isinstance(count, int):
+                yield count
 
 
 def _may_skip_one(condition: Any) -> bool:

@@ -30,18 +30,18 @@ def sharing_copies() -> Iterator[None]:
         _drop(latest)
 
 
-def shared_copy(recipe: Hashable | None, graph: GraphSpec, make: Callable[[], torch.nn.Module]) -> Copy:
-    """What `make` gives, and its flat graph. The same two for the same `graph` and `recipe`, unless that is None."""
+def shared_copy(key: Hashable | None, graph: GraphSpec, make: Callable[[], torch.nn.Module]) -> Copy:
+    """What `make` gives, and its flat graph. The same two for the same `graph` and `key`, unless that is None."""
     latest = _latest.get()
-    if latest is not None and (graph, recipe) in latest:
-        return latest[graph, recipe]
+    if latest is not None and (graph, key) in latest:
+        return latest[graph, key]
     _drop(latest or {})
     module = make()
-    if latest is None or recipe is None:
+    if latest is None or key is None:
         return module, graph.flat()
     # A graph keeps the export of the module that it came from.
-    latest[graph, recipe] = module, attrs.evolve(graph.flat(), origin=weakref.ref(module))
-    return latest[graph, recipe]
+    latest[graph, key] = module, attrs.evolve(graph.flat(), origin=weakref.ref(module))
+    return latest[graph, key]
 
 
 def _drop(latest: dict[Hashable, Copy]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,6 @@ from aitune._backend.sharing import shared_copy
 from aitune._base.classes import class_name, subclasses
 from aitune._base.plugins import offered
 from aitune._spec.graph import GraphSpec, Sample, Shapes, cloned
-from aitune._spec.tree import builder, extract
 from aitune.errors import CheckpointError
 
 
@@ -29,8 +28,14 @@ class Transform(abc.ABC):
     transform_id: str = ""
     """The name in checkpoints. Without one of its own, a class goes by its import path."""
 
+    lowers_precision: bool = False
+    """A candidate that is inaccurate with it rules out the others of its group that have it."""
+    repeatable: bool = False
+    """`describe` says all that `apply` does, so candidates may share one copy. A subclass does not inherit this."""
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        cls.repeatable = vars(cls).get("repeatable", False)
         cls.transform_id = vars(cls).get("transform_id") or class_name(cls)
 
     @abc.abstractmethod
@@ -61,7 +66,7 @@ class Transform(abc.ABC):
 
 
 class _Adapted(FlatModule):
-    """A transformed copy that takes and returns what the original does."""
+    """A transformed copy that takes and returns what eager does."""
 
     def __init__(self, module: torch.nn.Module, graph_spec: GraphSpec, transforms: Sequence[Transform]) -> None:
         super().__init__(module, graph_spec)
@@ -77,7 +82,7 @@ class _Adapted(FlatModule):
 
 
 class Transformed(FlatBackend):
-    """`backend`, built on a transformed copy of the module. Results come back contiguous, in the original dtypes."""
+    """`backend`, built on a transformed copy of the module. Results come back contiguous, in eager's dtypes."""
 
     backend_id = "aitune.transformed"
     _self_contained = False  # the inner backend's artifact needs no module
@@ -98,10 +103,11 @@ class Transformed(FlatBackend):
         flat_data: list[Sample] = [(tuple(map(cloned, graph.tensors(sample))), {}) for sample in data]
         if not needs_module:
             return module, graph.flat(), flat_data
-        # A plugin's transform may decide things as it is applied, and other backends may change the copy.
-        known = self._self_contained and all(type(t).__module__.startswith("aitune._") for t in self.transforms)
-        recipe = tuple(t.describe() for t in self.transforms) if known and module is graph.origin() else None
-        return *shared_copy(recipe, graph, lambda: self._apply(module, graph, data)), flat_data
+        key = None
+        # A backend that keeps the copy may change it.
+        if self._self_contained and module is graph.origin() and all(t.repeatable for t in self.transforms):
+            key = tuple(t.describe() for t in self.transforms)
+        return *shared_copy(key, graph, lambda: self._apply(module, graph, data)), flat_data
 
     def compile_jobs(
         self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
@@ -128,6 +134,9 @@ class Transformed(FlatBackend):
 
     def accepts_shapes(self, shapes: Shapes) -> bool:
         return self.backend.accepts_shapes(shapes)
+
+    def release_other_shapes(self, samples: Sequence[Sequence[torch.Tensor]]) -> None:
+        self.backend.release_other_shapes(samples)
 
     def describe(self) -> str:
         return " + ".join([self.backend.describe(), *(transform.describe() for transform in self.transforms)])
@@ -163,18 +172,3 @@ def _find_transform(transform_id: str) -> type[Transform]:
     if found is None:
         raise CheckpointError(f"No installed plugin offers the transform {transform_id!r}.")
     return found
-
-
-def autocasting(
-    function: Callable[..., Any], graph_spec: GraphSpec, device: torch.device, dtype: torch.dtype | None
-) -> Callable[..., Any]:
-    """`function` under autocast, with its result in the dtypes that the original returns."""
-    spec = graph_spec.flat_output()
-    build, dtypes = builder(spec.tree), [tensor.dtype for tensor in spec.tensors]
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(device.type, dtype, cache_enabled=False):
-            result = function(*args, **kwargs)
-        return build([tensor.to(wanted) for tensor, wanted in zip(extract(spec.tree, result), dtypes, strict=True)])
-
-    return call

@@ -51,7 +51,8 @@ def emit(event: Event) -> None:
     # One by one, so that an observer that fails silences no other and stops no tuning.
     for observer in plugin_manager().hook.aitune_event.get_hookimpls():
         try:
-            observer.function(*[event for _ in observer.argnames])
+            arguments = [event] if observer.argnames else []
+            observer.function(*arguments)
         except Exception as error:
             logger.warning("The plugin %s failed on the event %s: %s", observer.plugin_name, event.kind, error)
 
@@ -70,3 +71,13 @@ def phase(
         if spent is not None:
             spent[name] = spent.get(name, 0.0) + seconds
         emit(Event("phase_finished", module, graph, candidate, name, seconds))
+
+
+@contextlib.contextmanager
+def announced(module: str, graph: str) -> Iterator[None]:
+    """Announce the tuning of one graph."""
+    emit(Event("graph_started", module, graph))
+    try:
+        yield
+    finally:
+        emit(Event("graph_finished", module, graph))

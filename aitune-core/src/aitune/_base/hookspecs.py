@@ -89,6 +89,16 @@ def aitune_adapt_value(value_type: type) -> ValueAdapter | None:
     """Say how to take apart and rebuild arguments and results of this type. Asked once for each type."""
 
 
+@hookspec
+def aitune_ignored_attributes() -> list[str]:
+    """Name, by their prefixes, attributes that a library hangs on modules and that no `forward` reads."""
+
+
+@hookspec
+def aitune_traceable_hooks() -> list[str]:
+    """Name, by the prefixes of their Python modules, forward hooks that lose nothing by being traced."""
+
+
 @hookspec(firstresult=True)
 def aitune_run_job(job: Job, cancelled: Flag) -> bool | None:
     """Run a compile job and return True, or None to leave it to another plugin.

@@ -7,8 +7,10 @@ import gc
 import itertools
 import platform
 import re
+import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -103,3 +105,22 @@ def release_memory(device: torch.device) -> None:
     if device.type == "cuda":
         gc.collect()
         torch.cuda.empty_cache()
+
+
+T = TypeVar("T")
+
+
+def synchronized_time(device: torch.device | None = None) -> float:
+    """The time once the GPU has finished what was launched, so that work counts for whoever launched it."""
+    if device is not None and device.type not in ("cpu", "meta"):  # it may not be the current one
+        synchronize(device)
+    elif torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def timed(function: Callable[..., T], *args: Any, clock: Callable[[], float] = synchronized_time) -> tuple[T, float]:
+    """What `function` returns, and the seconds that it took."""
+    start = clock()
+    result = function(*args)
+    return result, clock() - start

@@ -21,7 +21,9 @@ def from_core(module: str, homes: Mapping[str, str], name: str) -> Any:
 def from_plugins(module: str, hook: str, distributions: Mapping[str, str], name: str) -> Any:
     """A class that a plugin offers, or the class named after it with `Config` added."""
     stem = name.removesuffix("Config")
-    for cls in () if name.startswith("_") else offered(hook):
+    # Python itself asks for names such as __path__, which are no reason to load every plugin.
+    classes = [] if name.startswith("_") else offered(hook)
+    for cls in classes:
         if cls.__name__ == name:
             return cls
         if cls.__name__ == stem and hasattr(sys.modules[cls.__module__], name):

@@ -83,3 +83,17 @@ def echo(path: Path) -> Iterator[None]:
         finally:
             done.set()
             follower.join()
+
+
+@contextlib.contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Let other libraries log errors only."""
+    named = logging.root.manager.loggerDict.items()
+    levels = {x: x.level for name, x in named if isinstance(x, logging.Logger) and name.split(".")[0] != "aitune"}
+    for other, level in levels.items():
+        other.setLevel(max(level, logging.ERROR))
+    try:
+        yield
+    finally:
+        for other, level in levels.items():
+            other.setLevel(level)

@@ -16,6 +16,7 @@ logger = logging.getLogger("aitune")
 # Named, not imported: the kernel depends on none of them.
 _BUILT_IN = (
     "aitune._builtin.defaults",
+    "aitune._builtin.libraries",
     "aitune._builtin.shared_weights.backend",
     "aitune._builtin.local_jobs.plugin",
     "aitune._builtin.console.progress",
@@ -101,6 +102,11 @@ def offered(hook: str) -> list[Any]:
         except Exception as error:
             _report(implementation.plugin_name, error)
     return sorted(set(found), key=lambda cls: (cls.__name__, cls.__module__))
+
+
+def prefixes(hook: str) -> tuple[str, ...]:
+    """All that plugins list through `hook`, as `str.startswith` takes them."""
+    return tuple(prefix for listed in getattr(plugin_manager().hook, hook)() for prefix in listed)
 
 
 def install_hint(distribution: str) -> str:

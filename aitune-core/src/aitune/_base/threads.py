@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+from collections.abc import Iterator
 
 from aitune._base.config import config
 
@@ -37,3 +39,20 @@ class CaptureTurns:
         return config.capture_among_threads or not any(
             thread in _callers or thread.ident not in self._known_threads for thread in others
         )
+
+
+class _Replay(threading.local):
+    is_off = False
+
+
+replay = _Replay()
+
+
+@contextlib.contextmanager
+def without_replay() -> Iterator[None]:
+    """Run backends bare on this thread, for a caller that captures a larger graph and wants no inputs copied."""
+    outer, replay.is_off = replay.is_off, True
+    try:
+        yield
+    finally:
+        replay.is_off = outer

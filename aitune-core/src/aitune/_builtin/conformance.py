@@ -51,16 +51,16 @@ class _Only(TuneStrategy):
         device: torch.device,
         cache_dir: Path,
     ) -> Backend:
-        contest = self.contest()
-        results = contest.race(self.backends)
-        contest.raise_failure()
-        return contest.award(results)
+        search = self.current_search()
+        results = search.benchmark_all(self.backends)
+        search.raise_failure()
+        return search.select(results)
 
 
 class BackendConformance:
     """Builds a backend once, on a small model, and checks what AITune relies on.
 
-    Calls go through the wrapper, as a user's do. One that the wrapper hands back to the original counts as a failure.
+    Calls go through the wrapper, as a user's do. One that the wrapper hands back to eager counts as a failure.
     """
 
     device: ClassVar[str] = "cpu"
@@ -136,7 +136,7 @@ class BackendConformance:
             Tolerance(self._limit).check(expected, result)
         after = ait.stats(tuned)
         reasons = [why for why, count in after["reasons"].items() if count != before["reasons"].get(why)]
-        assert not (served and reasons), f"the original ran for the shape {tuple(x.shape)}: {'; '.join(reasons)}"
+        assert not (served and reasons), f"eager ran for the shape {tuple(x.shape)}: {'; '.join(reasons)}"
         return results[-1]
 
     def test_new_values_at_the_tuned_shapes(self) -> None:
@@ -184,7 +184,7 @@ class BackendConformance:
             with mode():
                 x, mask = self._inputs(4, 12, seed=9)
                 Tolerance(self._limit).check(self._original(x, mask=mask), self._tuned(x, mask=mask))
-        assert ait.stats(self._tuned)["tuned"] == before + 2, f"the original ran: {ait.stats(self._tuned)['reasons']}"
+        assert ait.stats(self._tuned)["tuned"] == before + 2, f"eager ran: {ait.stats(self._tuned)['reasons']}"
 
     def test_threads(self) -> None:
         def work(thread: int) -> None:

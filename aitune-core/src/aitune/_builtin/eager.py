@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from aitune._backend.backend import Backend, Candidate, Runner, Target, checked_config, describe_config
-from aitune._backend.transforms import autocasting
+from aitune._builtin.precision import autocasting
 from aitune._builtin.stacks import with_default_wrappers
 from aitune._spec.codec import decode_constant, encode_constant
 from aitune._spec.graph import GraphSpec, Sample
@@ -18,7 +18,7 @@ from aitune._spec.graph import GraphSpec, Sample
 
 @attrs.define
 class TorchEagerBackendConfig:
-    """With autocast, results come back in the original's dtypes."""
+    """With autocast, results come back in eager's dtypes."""
 
     autocast_enabled: bool = False
     autocast_dtype: torch.dtype | None = None

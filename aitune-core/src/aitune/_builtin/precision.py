@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from aitune._backend.transforms import Transform
-from aitune._capture.reference import converted_copy
+from aitune._base.torch_private import operator_name
 from aitune._spec.codec import dtype_name, named_dtype
 from aitune._spec.graph import GraphSpec, Sample, cloned
-from aitune._spec.operators import PeakMeter
+from aitune._spec.operators import Observer
+from aitune._spec.tensors import converted_copy
+from aitune._spec.tree import builder, extract
 from aitune.errors import CorrectnessCheckError
 
 # Samples show only part of what production sends, so they must stay this far below the largest value.
@@ -23,6 +26,7 @@ class Precision(Transform):
     """Weights and inputs in `dtype`. Refused if the samples' activations come near its largest value."""
 
     transform_id = "aitune.precision"
+    lowers_precision = repeatable = True
 
     def __init__(self, dtype: torch.dtype = torch.float16) -> None:
         self.dtype = dtype
@@ -73,9 +77,10 @@ class _UnderAutocast(torch.nn.Module):
 
 
 class Autocast(Precision):
-    """Matrix products in `dtype` and the rest in fp32: for modules that fail or overflow when cast whole."""
+    """Matmuls in `dtype` and the rest in fp32: for modules that fail or overflow when cast whole."""
 
     transform_id = "aitune.autocast"
+    repeatable = True
 
     def _copy(self, module: torch.nn.Module) -> torch.nn.Module:
         layers = [part for part in module.modules() if isinstance(part, _MATRIX_LAYERS)]
@@ -95,6 +100,7 @@ class ChannelsLast(Transform):
     """Images and convolution weights with channels innermost, the layout that convolution kernels prefer."""
 
     transform_id = "aitune.channels_last"
+    repeatable = True
 
     def apply(self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample]) -> torch.nn.Module:
         convolutions = [
@@ -112,3 +118,39 @@ class ChannelsLast(Transform):
 
 def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+class PeakMeter(Observer):
+    """The largest positive value in any result of one dtype. Large negative values are masks."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+        self._peaks: list[torch.Tensor] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        # Only what is computed counts: a new or partly filled buffer holds whatever was in its memory.
+        computed = not func.is_view and not any(word in operator_name(func) for word in ("empty", "full", "fill"))
+        first = result[0] if isinstance(result, tuple) and result else result
+        if computed and type(first) is torch.Tensor and first.dtype == self._dtype and first.numel():
+            self._peaks.append(first.max())
+        return result
+
+    def peak(self) -> float:
+        return max((value for value in map(float, self._peaks) if value == value), default=0.0)
+
+
+def autocasting(
+    function: Callable[..., Any], graph_spec: GraphSpec, device: torch.device, dtype: torch.dtype | None
+) -> Callable[..., Any]:
+    """`function` under autocast, with its result in the dtypes that eager returns."""
+    spec = graph_spec.flat_output()
+    build, dtypes = builder(spec.tree), [tensor.dtype for tensor in spec.tensors]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device.type, dtype, cache_enabled=False):
+            result = function(*args, **kwargs)
+        return build([tensor.to(wanted) for tensor, wanted in zip(extract(spec.tree, result), dtypes, strict=True)])
+
+    return call

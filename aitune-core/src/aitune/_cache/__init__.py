@@ -1,1 +1,1 @@
-"""The persistent cache of builds and verdicts."""
+"""The persistent cache of builds and plans."""

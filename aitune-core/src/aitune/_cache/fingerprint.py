@@ -1,4 +1,4 @@
-"""Keys that change whenever a build or a verdict could, and are the same in every process."""
+"""Keys that change whenever a build or a plan could, and are the same in every process."""
 
 from __future__ import annotations
 
@@ -26,9 +26,12 @@ from aitune._base.host import describe_host, package_version
 from aitune._spec.attributes import attribute_tables
 from aitune._spec.codec import encode_graph
 from aitune._spec.graph import GraphSpec, Sample, shapes_of
+from aitune._spec.tensors import distinct, tensor_refs
 from aitune._spec.tree import ATOMS
 
+# Deeper settings are taken for a cycle.
 _MAX_DEPTH = 12
+# Bytes copied from a GPU at a time.
 _CHUNK = 64 << 20
 
 
@@ -117,13 +120,13 @@ def _is_plain(value: Any) -> bool:
 
 def structure_key(module: torch.nn.Module, volatile: Container[tuple[str, str]] = ()) -> str:
     """The module's code and settings, its `config`'s included, but for those that it writes itself."""
-    held = [
+    nested = [
         (prefix, name, sorted(repr(item) for item in table.items() if _is_plain(item) and str(item[0])[:1] != "_"))
         for prefix, part in module.named_modules()
         for name, table in sorted(attribute_tables(part).items())
         if isinstance(table, dict) and (prefix, name) not in volatile
     ]
-    return digest(_layers_key(module, volatile), held)
+    return digest(_layers_key(module, volatile), nested)
 
 
 def _layers_key(module: torch.nn.Module, volatile: Container[tuple[str, str]] = ()) -> str:
@@ -144,8 +147,8 @@ def _switches() -> tuple[Any, ...]:
     cuda = torch.backends.cuda
     attention = [getattr(cuda, f"{name}_sdp_enabled")() for name in ("flash", "mem_efficient", "cudnn", "math")]
     # `get_float32_matmul_precision` raises once a program has set one of these.
-    products = cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-    return (*products, *attention, str(torch.get_default_dtype()), torch.are_deterministic_algorithms_enabled())
+    matmuls = cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    return (*matmuls, *attention, str(torch.get_default_dtype()), torch.are_deterministic_algorithms_enabled())
 
 
 @functools.cache
@@ -170,11 +173,11 @@ def graph_key(
     module: torch.nn.Module, graph: GraphSpec, data: list[Sample], device: torch.device, operators: str
 ) -> str:
     """The module's code, settings and weights, the graph and its samples' shapes, the software and the hardware."""
-    tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
-    for prefix, part in module.named_modules():
-        tensors.update({f"{prefix}.{name}": v for name, v in vars(part).items() if isinstance(v, torch.Tensor)})
+    refs = tensor_refs(module.named_modules())
+    tensors = distinct(ref.tensor for ref in refs)
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1), "aitune-hash") as pool:
-        weights = list(zip(tensors, pool.map(_tensor, tensors.values()), strict=True))
+        hashes = dict(zip(map(id, tensors), pool.map(_tensor, tensors), strict=True))
+    weights = [(ref.path, hashes[id(ref.tensor)]) for ref in refs]
     try:
         spec: Any = encode_graph(graph)
     except TypeError:

@@ -1,4 +1,4 @@
-"""Running the original to see whether a graph can be tuned at all."""
+"""Running eager to see whether a graph can be tuned at all."""
 
 from __future__ import annotations
 
@@ -8,21 +8,18 @@ from typing import Any
 import attrs
 import torch
 
-from aitune._base.torch_private import HOOK_TABLES
 from aitune._spec.graph import GraphSpec, TensorSpec, ValueSpec, cloned
 from aitune._spec.operators import Observer
 from aitune._spec.state import ModuleState, same_values
 from aitune._spec.tree import flatten, map_tensors, path_name
 
-# Hooks that only prepare weights, or that do nothing unless an argument asks: tracing them loses nothing.
-_TRACEABLE_HOOKS = ("torch.nn.utils.", "transformers.utils.output_capturing")
 # Atomic additions reorder sums from one run to the next.
 _RERUN_NOISE = {torch.float16: 1e-2, torch.bfloat16: 3e-2}
 
 
 @attrs.frozen
 class Findings:
-    skip_reason: str = ""  # why the graph must stay with the original
+    skip_reason: str = ""  # why the graph must stay with eager
     stateful: bool = False
     output_spec: ValueSpec | None = None
     digest: str = ""  # of the operators that ran
@@ -62,7 +59,7 @@ def _random_state(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def agree(first: Any, second: Any) -> bool:
-    """Whether two results of the original are the same, but for the order of its sums."""
+    """Whether two results of eager are the same, but for the order of its sums."""
     (left, left_tree), (right, right_tree) = flatten(first), flatten(second)
     return left_tree == right_tree and all(map(_close, left, right))
 
@@ -90,13 +87,3 @@ def _output_spec(results: Sequence[Any]) -> ValueSpec | None:
         shape = tuple(sizes[0] if len(set(sizes)) == 1 else "?" for sizes in columns)
         specs.append(TensorSpec(path, first.dtype, first.device, shape))
     return ValueSpec(tree, tuple(specs))
-
-
-def user_hooks(part: torch.nn.Module) -> list[Any]:
-    """The forward hooks on one module that have to run on every call."""
-    hooks = [hook for table in HOOK_TABLES for hook in getattr(part, table).values()]
-    return [hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith(_TRACEABLE_HOOKS)]
-
-
-def hooked_child(module: torch.nn.Module) -> str | None:
-    return next((name for name, part in module.named_modules() if name and user_hooks(part)), None)

@@ -1,4 +1,4 @@
-"""From a recording to graphs."""
+"""From a recording to tasks, one for each graph."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import attrs
 import torch
 
 from aitune._base.config import unknown_name
@@ -14,30 +13,20 @@ from aitune._base.host import device_of
 from aitune._base.text import summary
 from aitune._capture.axes import learn_axes
 from aitune._capture.examine import Findings, agree, examine
-from aitune._capture.recording import Call, CallSignature, Recording
+from aitune._capture.recording import Call, CallSignature, Recording, subsample
+from aitune._capture.task import Task
+from aitune._runtime.install import MAX_GRAPHS
 from aitune._spec.calls import inference
 from aitune._spec.dims import Declared
-from aitune._spec.graph import GraphSpec, Sample, TensorSpec, ValueSpec, cloned, number_tensor, resized, shapes_of
+from aitune._spec.graph import GraphSpec, TensorSpec, ValueSpec, cloned, number_tensor, resized, shapes_of
 from aitune._spec.operators import BoundsChecker, Observer
 from aitune._spec.tree import flatten, map_tensors, path_name
 
-MAX_GRAPHS = 8
+# Enough samples to show which sizes of the result vary.
 _EXAMINED = 4
 
 
-@attrs.frozen(eq=False)
-class Graph:
-    """A graph with its samples, and what running the original on them showed."""
-
-    spec: GraphSpec
-    data: list[Sample]
-    device: torch.device
-    calls: int
-    seconds: float
-    findings: Findings
-
-
-def learn_graphs(module: torch.nn.Module, recording: Recording, declared: Declared) -> list[Graph]:
+def learn_tasks(module: torch.nn.Module, name: str, recording: Recording, declared: Declared) -> list[Task]:
     """The module's graphs in the order first seen. Of more than `MAX_GRAPHS`, those that took longest."""
     signatures = list(recording.signatures.values())
     known = {path for signature in signatures for path in signature.tree.paths()}
@@ -48,11 +37,11 @@ def learn_graphs(module: torch.nn.Module, recording: Recording, declared: Declar
         with inference(signature.autocast):
             groups += [(signature, calls, lifted) for calls, lifted in _split_by_numbers(module, signature)]
     by_time = sorted(range(len(groups)), key=lambda i: -groups[i][0].seconds * _share(*groups[i][:2]))
-    graphs: list[Graph] = []
+    tasks: list[Task] = []
     for signature, calls, lifted in (groups[index] for index in sorted(by_time[:MAX_GRAPHS])):
         with inference(signature.autocast):
-            graphs.append(_learn(module, f"graph_{len(graphs)}", signature, calls, lifted, declared))
-    return graphs
+            tasks.append(_learn(module, name, f"graph_{len(tasks)}", signature, calls, lifted, declared))
+    return tasks
 
 
 def _share(signature: CallSignature, calls: Sequence[Call]) -> float:
@@ -104,14 +93,15 @@ def _takes_tensor(module: torch.nn.Module, signature: CallSignature, calls: Sequ
 def _learn(
     module: torch.nn.Module,
     name: str,
+    graph_name: str,
     signature: CallSignature,
     calls: list[Call],
     lifted: set[int],
     declared: Declared,
-) -> Graph:
+) -> Task:
     device, share = _device(module, calls), _share(signature, calls)
     spec = GraphSpec(
-        name,
+        graph_name,
         ValueSpec(signature.tree, ()),
         positional=signature.positional,
         training=signature.training,
@@ -119,9 +109,10 @@ def _learn(
         origin=weakref.ref(module),
     )
 
-    def result(findings: Findings, samples: Sequence[list[torch.Tensor]] = ()) -> Graph:
+    def result(findings: Findings, samples: Sequence[list[torch.Tensor]] = ()) -> Task:
         data = [spec.sample(tensors) for tensors in samples]
-        return Graph(spec, data, device, max(1, round(signature.count * share)), signature.seconds * share, findings)
+        count, seconds = max(1, round(signature.count * share)), signature.seconds * share
+        return Task(module, name, spec, data, device, spec.batch_sizes, findings, count, seconds)
 
     for path, leaf in signature.tree.leaves():
         if leaf.kind == "opaque":
@@ -163,12 +154,6 @@ def _learn(
 
 def _fill(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_floating_point() or tensor.is_complex() else int(tensor.long().min())
-
-
-def subsample(items: Sequence[Any], count: int) -> list[Any]:
-    """At most `count` items, evenly spaced, with the first and the last."""
-    steps = min(count, len(items))
-    return [items[round(step * (len(items) - 1) / max(1, steps - 1))] for step in range(steps)]
 
 
 def _batch_can_grow(module: torch.nn.Module, spec: GraphSpec, tensors: list[torch.Tensor]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import threading
 import time
@@ -12,20 +13,27 @@ from typing import Any
 import attrs
 import torch
 
-from aitune._base.host import device_of, synchronize
-from aitune._capture.datasets import Batches
+from aitune._base.host import device_of, synchronized_time, timed
+from aitune._base.intercept import Args, Kwargs, Proceed, intercepting
 from aitune._capture.recording import Recording
 from aitune._runtime.scope import current_scope, diverted
-from aitune._runtime.takeover import intercepting
+from aitune._runtime.takeover import DECLINED, offer_to_adapter
 from aitune._runtime.wrapper_state import WrapperState
-from aitune._search.options import Options
 from aitune._spec.calls import autocast_state, inference
 from aitune._spec.graph import Sample
-from aitune._spec.state import ModuleState, preserved_randomness
+from aitune._spec.state import ModuleState, preserved_randomness, preserved_state
 from aitune._spec.tree import flatten, map_tensors
 
-# Without a limit on batches, a large dataset is read for this long. Ranges reach beyond the samples anyway.
-_MAX_SECONDS, _MAX_SHARE = 15.0, 0.1
+
+@attrs.frozen
+class Batches:
+    """A dataset that can be read many times, as calls of any batch size. `own_size` is its own, if it came batched."""
+
+    calls: Callable[[int], Iterator[Sample]]
+    own_size: int | None = None
+
+    def default_sizes(self) -> list[int]:
+        return sorted({1, 2, self.own_size or 1})
 
 
 @attrs.define
@@ -51,6 +59,15 @@ def copied(call: Sample, device: torch.device | None = None) -> Sample:
     return sample
 
 
+def on_device_of(module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Sample:
+    """A dataset on the host suits a model anywhere. A call that has tensors in both places means it."""
+    device, tensors = device_of(module), flatten((args, kwargs))[0]
+    if device is None or device.type == "meta" or not tensors or any(tensor.device == device for tensor in tensors):
+        return args, kwargs
+    moved: Sample = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
+    return moved
+
+
 class Recorder:
     """Collects the calls of every wrapper reached while it is open."""
 
@@ -65,20 +82,17 @@ class Recorder:
     def record(self, wrapped: WrapperState, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._lock:
             reached = self.reached.get(wrapped) or self._reach(wrapped)
-            # A dataset on the host suits a model anywhere. A call that has tensors in both places means it.
-            device, tensors = device_of(wrapped.module), flatten((args, kwargs))[0]
-            if device and tensors and all(tensor.device != device for tensor in tensors):
-                args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
+            args, kwargs = on_device_of(wrapped.module, args, kwargs)
             signature = reached.recording.add(args, kwargs, self.batch_size)
-        start, mark = time.perf_counter(), (threading.get_ident(), wrapped)
+        mark = threading.get_ident(), wrapped
         self._running.add(mark)
         try:
-            result = wrapped.module.forward(*args, **kwargs)
+            forward = functools.partial(wrapped.module.forward, *args, **kwargs)
+            result, seconds = timed(forward, clock=functools.partial(synchronized_time, device_of(wrapped.module)))
         finally:
             self._running.discard(mark)
-        synchronize(device or torch.device("cpu"))
         if signature:
-            signature.seconds += time.perf_counter() - start
+            signature.seconds += seconds
         self._results = [*self._results[-1:], result]
         return result
 
@@ -95,52 +109,60 @@ class Recorder:
         return self.reached[wrapped]
 
     @contextlib.contextmanager
-    def _intercepting(self, wrapped: WrapperState) -> Iterator[None]:
-        """Record calls through the module's old reference too."""
-        attributes, original = vars(wrapped.module), wrapped.module.forward
-        own = attributes.get("forward")
+    def _through_old_reference(self, wrapped: WrapperState) -> Iterator[None]:
+        """Record the calls that go to the module itself, and not to its wrapper."""
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def forward(proceed: Proceed, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
             scope = current_scope()
             if (threading.get_ident(), wrapped) in self._running or scope is None or scope.handler is None:
-                return original(*args, **kwargs)
+                return proceed(module, args, kwargs)
             return self.record(wrapped, args, kwargs)
 
-        forward.__wrapped__ = original  # type: ignore[attr-defined]
-        attributes["forward"] = forward
-        try:
-            with intercepting(wrapped):
-                yield
-        finally:
-            del attributes["forward"]
-            attributes.update({} if own is None else {"forward": own})
+        def method(proceed: Proceed, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
+            is_ours = module is wrapped.module and current_scope()
+            result = offer_to_adapter(wrapped, args, kwargs) if is_ours else DECLINED
+            return proceed(module, args, kwargs) if result is DECLINED else result
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(intercepting(forward, wrapped.module, "forward"))
+            if wrapped.step and wrapped.adapter:  # on the class, where libraries look it up
+                stack.enter_context(intercepting(method, type(wrapped.module), wrapped.adapter.method))
+            yield
 
     def run(
-        self, func: Callable[..., Any], batches: Batches, options: Options, intercept: Sequence[WrapperState] = ()
+        self,
+        func: Callable[..., Any],
+        batches: Batches,
+        sizes: Sequence[int],
+        limit: int | None,
+        seconds: float,
+        intercept: Sequence[WrapperState] = (),
     ) -> None:
-        """Call `func` on batches of each size in turn. Buffers are as before afterwards, whatever happens."""
-        limit = options.max_num_batches_per_batch_size
-        seconds = min(_MAX_SECONDS, _MAX_SHARE * (options.time_budget_s or float("inf")))
-        sizes = options.batch_sizes or batches.default_sizes()
-        outer = getattr(func, "__self__", func)
-        # Not where tuning moves modules: the copies would be on the wrong device.
-        states = [ModuleState(outer)] if isinstance(outer, torch.nn.Module) and self._device is None else []
-        try:
-            with contextlib.ExitStack() as stack:
-                for wrapped in intercept:
-                    stack.enter_context(self._intercepting(wrapped))
-                stack.enter_context(diverted(self.record))
-                stack.enter_context(inference(autocast_state()))
-                for self.batch_size in sizes:
-                    end = time.monotonic() + seconds / len(sizes)
-                    for call in itertools.islice(batches.calls(self.batch_size), limit):
-                        self._call(func, call)
-                        if limit is None and time.monotonic() > end:
-                            break
-        finally:
-            self._results = []
-            for state in (*(reached.state for reached in self.reached.values()), *states):
-                state.restore()
+        """Call `func` on `limit` batches of each size or, with no limit, for `seconds` in all.
+
+        Buffers are as before afterwards, whatever happens.
+        """
+        with contextlib.ExitStack() as stack:
+            outer = getattr(func, "__self__", func)
+            # Not where tuning moves modules: the copies would be on the wrong device.
+            if isinstance(outer, torch.nn.Module) and self._device is None:
+                stack.enter_context(preserved_state([outer]))
+            stack.callback(self._restore)
+            for wrapped in intercept:
+                stack.enter_context(self._through_old_reference(wrapped))
+            stack.enter_context(diverted(self.record))
+            stack.enter_context(inference(autocast_state()))
+            for self.batch_size in sizes:
+                end = time.monotonic() + seconds / len(sizes)
+                for call in itertools.islice(batches.calls(self.batch_size), limit):
+                    self._call(func, call)
+                    if limit is None and time.monotonic() > end:
+                        break
+
+    def _restore(self) -> None:
+        self._results = []
+        for reached in self.reached.values():
+            reached.state.restore()
 
     def _call(self, func: Callable[..., Any], call: Sample) -> None:
         first, self._results = self.example is None, []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -13,6 +13,7 @@ from aitune._spec.calls import Autocast, Binder, autocast_state
 from aitune._spec.graph import Shapes, cloned, shapes_of
 from aitune._spec.tree import Path, Tree, builder, flatten
 
+# These bound the memory that a recording of any length holds.
 MAX_SIGNATURES = 32
 SAMPLES_PER_BATCH_SIZE = 8
 MAX_SHAPES = 4096
@@ -88,7 +89,7 @@ class CallSignature:
             )
 
     def calls(self) -> list[Call]:
-        return [call for subsample in self._subsamples.values() for call in subsample.kept()]
+        return [call for stream in self._subsamples.values() for call in stream.kept()]
 
     def arguments(self, leaves: list[Any]) -> dict[str, Any]:
         arguments: dict[str, Any] = builder(self.tree)(leaves)
@@ -123,3 +124,9 @@ class Recording:
             with torch.inference_mode(False):
                 signature.add(leaves, batch_size)
         return signature
+
+
+def subsample(items: Sequence[Any], count: int) -> list[Any]:
+    """At most `count` items, evenly spaced, with the first and the last."""
+    steps = min(count, len(items))
+    return [items[round(step * (len(items) - 1) / max(1, steps - 1))] for step in range(steps)]

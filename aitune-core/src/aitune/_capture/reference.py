@@ -1,28 +1,28 @@
-"""The original's answers on real samples and at the edges of each range."""
+"""Eager's answers on real samples and at the edges of each range."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
 import torch
 
 from aitune._base.text import summary
-from aitune._capture.learn import subsample
-from aitune._spec.compare import Tolerance, paired, relative_error, tensor_error
+from aitune._capture.recording import subsample
+from aitune._spec.compare import tensor_error
 from aitune._spec.graph import GraphSpec, Sample, Shapes, cloned, resized, shapes_of
 from aitune._spec.operators import BoundsChecker
-from aitune._spec.state import same_values
+from aitune._spec.state import ModuleState
+from aitune._spec.tensors import converted_copy
 from aitune._spec.tree import map_tensors
-from aitune.errors import CorrectnessCheckError, NotCoveredError
 
 logger = logging.getLogger("aitune")
 
+# Every candidate runs each probe, and all their answers are held at once.
 MAX_RECORDED_PROBES = 12
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -32,7 +32,7 @@ class Probe:
     tensors: list[torch.Tensor]
     expected: Any
     recorded: bool
-    exact: Any = None  # the answer in fp32, for an original in half precision
+    exact: Any = None  # the answer in fp32, for a module in half precision
 
     @property
     def shapes(self) -> Shapes:
@@ -43,24 +43,15 @@ class Probe:
         return sum(tensor.numel() for tensor in self.tensors)
 
 
-@attrs.frozen
-class Verdict:
-    """A passed check: the worst error, the shapes it covered, and the tolerance for checks while serving."""
-
-    error: float
-    shapes: frozenset[Shapes]
-    serving: Tolerance
-    portable_limit: float  # for the built-in metric, since a user's own cannot be saved
-
-
 class Reference:
     """Everything that a candidate for one graph is checked against and timed on."""
 
     def __init__(self, module: torch.nn.Module, graph: GraphSpec, data: Sequence[Sample], sizes: Sequence[int]) -> None:
-        self._graph, self._original = graph, graph.caller(module.forward)
+        self._graph, self._eager = graph, graph.caller(module.forward)
         recorded = [graph.tensors(sample) for sample in data]
         recorded.sort(key=lambda tensors: sum(tensor.numel() for tensor in tensors))
         self._recorded = recorded
+        state = ModuleState(module)
         self.probes: list[Probe] = []
         self.by_batch_size: dict[int, Probe] = {}
         for size in sizes:
@@ -71,16 +62,17 @@ class Reference:
         for edge in self._edges():
             self._derive(recorded[-1], edge)
         self.noise = self._compare_with_fp32(module)
+        self.volatile = frozenset(state.written())
 
     def _add_recorded(self, tensors: list[torch.Tensor]) -> Probe:
         probe = next((probe for probe in self.probes if probe.tensors is tensors), None)
         if probe is None:
-            probe = Probe(tensors, map_tensors(cloned, self._original(list(map(cloned, tensors)))), recorded=True)
+            probe = Probe(tensors, map_tensors(cloned, self._eager(list(map(cloned, tensors)))), recorded=True)
             self.probes.append(probe)
         return probe
 
     def _derive(self, tensors: list[torch.Tensor], changes: dict[str, int]) -> Probe | None:
-        """A probe at other sizes, if the original accepts them."""
+        """A probe at other sizes, if eager accepts them."""
         shapes = self._graph.shapes({**(self._graph.sizes(shapes_of(tensors)) or {}), **changes})
         if self._graph.sizes(shapes) is None:
             return None
@@ -89,9 +81,9 @@ class Reference:
         try:
             tensors = list(map(resized, tensors, shapes))
             with BoundsChecker() if any(tensor.is_cuda for tensor in tensors) else contextlib.nullcontext():
-                expected = map_tensors(cloned, self._original(list(map(cloned, tensors))))
+                expected = map_tensors(cloned, self._eager(list(map(cloned, tensors))))
         except Exception as error:
-            logger.debug("The original does not take the shapes %s: %s", shapes, summary(error))
+            logger.debug("Eager does not take the shapes %s: %s", shapes, summary(error))
             return None
         self.probes.append(Probe(tensors, expected, recorded=False))
         return self.probes[-1]
@@ -117,7 +109,7 @@ class Reference:
         yield {**{a.name: a.max for a in batch}, **{a.name: a.opt for a in inner}}
 
     def _compare_with_fp32(self, module: torch.nn.Module) -> float:
-        """The error of an original in half precision against itself in fp32; 0 for any other."""
+        """The error of a module in half precision against itself in fp32; 0 for any other."""
         weights = itertools.chain(module.parameters(), self.probes[0].tensors)
         if not self._graph.autocast and not any(tensor.dtype in _HALF for tensor in weights):
             return 0.0
@@ -127,7 +119,7 @@ class Reference:
                 exact = [wide([_widen(cloned(tensor)) for tensor in probe.tensors]) for probe in self.probes]
             noise = max(tensor_error(answer, probe.expected) for answer, probe in zip(exact, self.probes, strict=True))
         except Exception as error:
-            logger.info("No fp32 run of the original, so the plain tolerance applies: %s", summary(error))
+            logger.info("No fp32 run of eager, so the plain tolerance applies: %s", summary(error))
             return 0.0
         self.probes = [attrs.evolve(probe, exact=answer) for answer, probe in zip(exact, self.probes, strict=True)]
         return noise
@@ -142,77 +134,6 @@ class Reference:
 
         return [self._graph.sample(list(map(cloned, p.tensors))) for p in sorted(self.probes, key=merit, reverse=True)]
 
-    def verify(
-        self,
-        run: Callable[[Sequence[torch.Tensor]], Any],
-        accepts: Callable[[Shapes], bool],
-        tolerance: Tolerance,
-        allow_noise: bool,
-    ) -> Verdict:
-        """Check `run` on every probe that it accepts. Comparing after the last call shows overwritten results."""
-        answers = []
-        for probe in (*self.probes, self.probes[0]):  # once more, since a first call can differ from later ones
-            if accepts(probe.shapes):
-                given = list(map(cloned, probe.tensors))
-                try:
-                    answers.append((probe, run(given)))
-                except NotCoveredError:
-                    continue
-                except Exception as error:
-                    if probe.recorded:
-                        raise
-                    logger.debug("A candidate does not take the shapes %s: %s", probe.shapes, summary(error))
-                if not all(map(same_values, given, probe.tensors)):
-                    raise CorrectnessCheckError("it changes its arguments, and the original does not")
-        if not any(probe.recorded for probe, _ in answers):
-            raise NotCoveredError("it accepts none of the recorded shapes")
-        noise = self.noise if allow_noise and tolerance.metric is None else 0.0
-        worst = max((tolerance.error(probe.expected, answer) for probe, answer in answers), key=_nan_is_worst)
-        if noise and not worst <= tolerance.limit:
-            against_fp32 = max(tensor_error(probe.exact, answer) for probe, answer in answers)
-            Tolerance(max(tolerance.limit, 2 * noise)).accept(against_fp32)
-        else:
-            tolerance.accept(worst)
-        # While serving there is no fp32 run: twice the noise from it, plus the original's own.
-        serving = attrs.evolve(tolerance, limit=max(tolerance.limit, 3 * noise))
-        portable = serving.limit if tolerance.metric is None else _portable_limit(answers)
-        return Verdict(worst, frozenset(probe.shapes for probe, _ in answers), serving, portable)
-
-
-def _nan_is_worst(error: float) -> float:
-    return error if error == error else float("inf")
-
-
-def _portable_limit(answers: Sequence[tuple[Probe, Any]]) -> float:
-    try:
-        return 2 * max(relative_error(probe.expected, answer) for probe, answer in answers) + 1e-5
-    except CorrectnessCheckError:
-        return 0.0
-
 
 def _widen(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.dtype in _HALF else tensor
-
-
-def converted_copy(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.nn.Module:
-    """A copy of `module` with `convert` applied to each tensor. What that leaves alone is shared, not copied."""
-    memo: dict[int, Any] = {}
-    for part in module.modules():
-        loose = [value for value in vars(part).values() if isinstance(value, torch.Tensor)]
-        for tensor in (*part.parameters(recurse=False), *part.buffers(recurse=False), *loose):
-            if id(tensor) not in memo:
-                new = convert(tensor.detach())
-                is_parameter = isinstance(tensor, torch.nn.Parameter)
-                memo[id(tensor)] = torch.nn.Parameter(new, requires_grad=False) if is_parameter else new
-    return copy.deepcopy(module, memo)
-
-
-def check_without_original(backend_output: Any, graph: GraphSpec) -> None:
-    """All that can be checked once the recorded module is gone: finite values, and the sizes that never varied."""
-    for index, (name, _, tensor) in enumerate(paired(backend_output, backend_output)):
-        if not bool(tensor.isfinite().all()):
-            raise CorrectnessCheckError(f"{name} holds NaN or infinity")
-        specs = graph.output_spec.tensors[index : index + 1] if graph.output_spec else ()
-        for shape in (spec.shape for spec in specs):
-            if len(shape) != tensor.ndim or any(a not in ("?", b) for a, b in zip(shape, tensor.shape, strict=True)):
-                raise CorrectnessCheckError(f"{name} has the shape {tuple(tensor.shape)}, not {shape}")

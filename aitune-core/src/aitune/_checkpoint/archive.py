@@ -20,6 +20,7 @@ from aitune.errors import AITuneError, CheckpointError
 FORMAT = 1
 MANIFEST = "manifest.json"
 
+# Far beyond any real checkpoint. They bound what a damaged file can make a load allocate.
 MAX_MANIFEST_BYTES = 32 << 20
 MAX_NESTING = 128
 MAX_FILES = 100_000

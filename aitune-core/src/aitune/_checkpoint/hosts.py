@@ -11,7 +11,9 @@ from aitune._backend.registry import find_backend
 from aitune._base.config import unknown_name
 from aitune._base.host import checked_device, describe_host, device_of, package_version
 from aitune._base.plugins import install_hint, plugin_manager
-from aitune._builtin.eager import TorchEagerBackend
+
+# The one backend whose saved form runs on any device.
+_PORTABLE = "aitune.eager"
 
 
 def saved_backends(wrapper: dict[str, Any]) -> list[dict[str, Any]]:
@@ -39,9 +41,9 @@ def mismatches(host: dict[str, Any], wrapper: dict[str, Any], device: torch.devi
     backends, built_on = saved_backends(wrapper), torch.device(wrapper["device"])
     if not backends:
         return []
-    if device.type != built_on.type and any(backend["id"] != TorchEagerBackend.backend_id for backend in backends):
-        card = f" ({host['device_name']}, {host['gpu_architecture']})" if built_on.type == "cuda" else ""
-        return [f"it was built for a {built_on.type} device{card}, and would be loaded on {device}"]
+    if device.type != built_on.type and any(backend["id"] != _PORTABLE for backend in backends):
+        gpu = f" ({host['device_name']}, {host['gpu_architecture']})" if built_on.type == "cuda" else ""
+        return [f"it was built for a {built_on.type} device{gpu}, and would be loaded on {device}"]
     here, found = describe_host(device), []
     # Only the core's own hook is sure to need the class.
     by_class = len(plugin_manager().hook.aitune_load_backend.get_hookimpls()) == 1
@@ -55,8 +57,8 @@ def mismatches(host: dict[str, Any], wrapper: dict[str, Any], device: torch.devi
                 )
             elif wanted is not None and version != wanted:
                 found.append(f"it was built with {name} {wanted}, and this host has {version}")
-        for backend_id in _ids(backend) if by_class else ():
-            if find_backend(backend_id) is None:
+        for backend_id in _ids(backend):
+            if by_class and find_backend(backend_id) is None:
                 found.append(f"no installed plugin has the backend {backend_id!r}")
         if needs["same_gpu"] and host["gpu_architecture"] != here["gpu_architecture"]:
             gpu = here["gpu_architecture"] or "none"
@@ -84,7 +86,7 @@ class Placement:
                 known = {*parts, *(wrapper["name"] for wrapper in wrappers)}
                 raise ValueError(unknown_name("module in device_map:", str(name), [n for n in known if "." not in n]))
             self._wanted.update(dict.fromkeys(paths, checked_device(device)))
-        # Of several cards, the one that the fresh model is on.
+        # Of several GPUs, the one that the fresh model is on.
         self._current = {path: device_of(part) for path, part in parts.items()}
 
     def device_for(self, name: str, saved: torch.device) -> torch.device:

@@ -24,7 +24,7 @@ from aitune._report.report import TuningReport
 from aitune._runtime.find import Place, find_modules
 from aitune._runtime.module import Module, state_of
 from aitune._runtime.plan import Plan
-from aitune._runtime.schema import check_routes, load_plan
+from aitune._runtime.schema import SavedPlan, load_plan, parse_plan
 from aitune._runtime.scope import diverted
 from aitune._runtime.wrapper_state import WrapperState
 from aitune._spec.calls import inference
@@ -39,14 +39,14 @@ _WAY_OUT = "Tune again on this host, or pass allow_untuned=True to load the weig
 
 
 @attrs.define
-class _Planned:
-    """One wrapper of the checkpoint, seen to fit the model and this host. With no `specs`, it stays untuned."""
+class _Entry:
+    """One wrapper of the checkpoint, seen to fit the model and this host. With no `graphs`, it stays untuned."""
 
     saved: dict[str, Any]
     place: Place
     device: torch.device
     report: TuningReport | None
-    specs: list[GraphSpec | None] = attrs.Factory(list)
+    graphs: dict[int, tuple[GraphSpec, SavedPlan]] = attrs.Factory(dict)
 
 
 def load(
@@ -79,47 +79,47 @@ def load(
             names = [{"path": str(saved["path"]), "name": str(saved["name"])} for saved in manifest["wrappers"]]
         placement = Placement(parts, names, device_map)
         with reading(archive.path):
-            plans = _plan(archive, obj, placement, allow_untuned)
+            entries = _entries(archive, obj, placement, allow_untuned)
         with unpacked(archive) as folder, preserved_randomness(), inference(), diverted():
             with reading(archive.path):
                 check_shards(manifest["weights"], folder, archive.files)
             # Every refusal is behind us, and the model is changed from here on.
             load_weights(manifest["weights"], parts, folder, placement.device_for)
-            with _wrapped(plans) as wrappers:
-                states = [_state_for(plan, wrappers[plan.place.path]) for plan in plans]
-                graphs = [
-                    _activate(plan, wrapped.module, folder / "backends" / str(index), allow_untuned) if wrapped else []
-                    for index, (plan, wrapped) in enumerate(zip(plans, states, strict=True))
+            with _wrapped(entries) as wrappers:
+                states = [_state_for(entry, wrappers[entry.place.path]) for entry in entries]
+                plans = [
+                    _activate(entry, wrapped.module, folder / "backends" / str(index), allow_untuned) if wrapped else []
+                    for index, (entry, wrapped) in enumerate(zip(entries, states, strict=True))
                 ]
-    for plan, wrapped, tuned in zip(plans, states, graphs, strict=True):
+    for entry, wrapped, tuned in zip(entries, states, plans, strict=True):
         if wrapped:
-            wrapped.install(tuned, plan.report)
+            wrapped.install(tuned, entry.report)
     return wrappers.get("", obj)
 
 
 @contextlib.contextmanager
-def _wrapped(plans: list[_Planned]) -> Iterator[dict[str, Module]]:
+def _wrapped(entries: list[_Entry]) -> Iterator[dict[str, Module]]:
     """The wrappers by path, in place before any code is: tuned code would take their arrival for a change."""
-    plans = [plan for plan in plans if not plan.saved.get("method")]
-    wrappers = {plan.place.path: Module(plan.place.module, name=plan.saved["name"]) for plan in plans}
+    entries = [entry for entry in entries if not entry.saved.get("method")]
+    wrappers = {entry.place.path: Module(entry.place.module, name=entry.saved["name"]) for entry in entries}
     try:
-        for plan in plans:
-            plan.place.replace(wrappers[plan.place.path])
+        for entry in entries:
+            entry.place.replace(wrappers[entry.place.path])
         yield wrappers
     except BaseException:
-        for plan in plans:
-            plan.place.replace(plan.place.module)
+        for entry in entries:
+            entry.place.replace(entry.place.module)
         raise
 
 
-def _state_for(plan: _Planned, wrapper: Module) -> WrapperState | None:
-    return state_of(wrapper).step if plan.saved.get("method") else state_of(wrapper)
+def _state_for(entry: _Entry, wrapper: Module) -> WrapperState | None:
+    return state_of(wrapper).step if entry.saved.get("method") else state_of(wrapper)
 
 
-def _missing_adapter(saved: dict[str, Any], place: Place, earlier: list[_Planned]) -> list[str]:
+def _missing_adapter(saved: dict[str, Any], place: Place, earlier: list[_Entry]) -> list[str]:
     if not (method := saved.get("method")):
         return []
-    if not any(plan.place is place and not plan.saved.get("method") for plan in earlier):
+    if not any(entry.place is place and not entry.saved.get("method") for entry in earlier):
         raise ValueError(f"the method {method!r} belongs to no wrapper")
     adapter = state_of(Module(place.module)).adapter
     if adapter and adapter.method == method:
@@ -127,10 +127,10 @@ def _missing_adapter(saved: dict[str, Any], place: Place, earlier: list[_Planned
     return [f"it needs the plugin that takes over {type(place.module).__name__}.{method}, such as aitune-transformers"]
 
 
-def _plan(archive: Archive, obj: Any, placement: Placement, allow_untuned: bool) -> list[_Planned]:
+def _entries(archive: Archive, obj: Any, placement: Placement, allow_untuned: bool) -> list[_Entry]:
     places = {place.path: place for place in find_modules(obj)}
     reports = [TuningReport.from_dict(report) for report in archive.manifest["reports"]]
-    plans: list[_Planned] = []
+    entries: list[_Entry] = []
     for saved in archive.manifest["wrappers"]:
         place = places.get(saved["path"])
         if place is None or (place.path and not place.setters):
@@ -141,56 +141,53 @@ def _plan(archive: Archive, obj: Any, placement: Placement, allow_untuned: bool)
             raise TypeError("a wrapper's name and structure must be text")
         built_on = torch.device(saved["device"])
         device = placement.device_for(saved["path"], built_on)
-        plan = _Planned(saved, place, device, None if saved["report"] is None else reports[saved["report"]])
-        problems = mismatches(archive.manifest["host"], saved, device) + _missing_adapter(saved, place, plans)
-        for graph in saved["graphs"]:
-            check_routes(graph)
+        entry = _Entry(saved, place, device, None if saved["report"] is None else reports[saved["report"]])
+        problems = mismatches(archive.manifest["host"], saved, device) + _missing_adapter(saved, place, entries)
+        for index, graph in enumerate(saved["graphs"]):
+            plan = parse_plan(graph)
             try:
-                plan.specs.append(decode_graph(graph["spec"], built_on.type, device))
+                entry.graphs[index] = decode_graph(graph["spec"], built_on.type, device), plan
             except ImportError as error:
-                plan.specs.append(None)
-                problems += [str(error)] if graph["routes"] else []
+                if plan.variants:
+                    problems.append(str(error))
         if problems:
-            _refuse(plan, "; ".join(problem.rstrip(".") for problem in problems), allow_untuned)
-        plans.append(plan)
-    return plans
+            _refuse(entry, "; ".join(problem.rstrip(".") for problem in problems), allow_untuned)
+        entries.append(entry)
+    return entries
 
 
-def _refuse(plan: _Planned, cause: str, allow_untuned: bool) -> None:
-    message = printable(f"The tuned code of {plan.saved['name']} cannot run here: {cause}.")
+def _refuse(entry: _Entry, cause: str, allow_untuned: bool) -> None:
+    message = printable(f"The tuned code of {entry.saved['name']} cannot run here: {cause}.")
     if not allow_untuned:
         raise IncompatibleHostError(f"{message} {_WAY_OUT}")
     logger.warning("%s It is loaded untuned.", message)
-    plan.specs = []
+    entry.graphs = {}
 
 
-def _activate(plan: _Planned, module: torch.nn.Module, folder: Path, allow_untuned: bool) -> list[Plan]:
-    graphs = []
+def _activate(entry: _Entry, module: torch.nn.Module, folder: Path, allow_untuned: bool) -> list[Plan]:
+    plans = []
     try:
-        for index, (spec, saved) in enumerate(zip(plan.specs, plan.saved["graphs"], strict=False)):
-            if spec is not None:
-                with inference(spec.autocast):
-                    graphs.append(load_plan(saved, folder / str(index), module, spec, plan.device))
-                    if plan.device.type != "cpu":
-                        _warm(graphs[-1], plan.device)
+        for index, (spec, saved) in entry.graphs.items():
+            with inference(spec.autocast):
+                plans.append(load_plan(saved, folder / str(index), module, spec, entry.device))
+                if entry.device.type != "cpu":
+                    _warm(plans[-1], entry.device)
     except Exception as error:
-        _refuse(plan, summary(error), allow_untuned)
+        _refuse(entry, summary(error), allow_untuned)
         return []
-    routes = [route for graph in graphs for route in graph.live_variants()]
-    if structure_key(module, {name for route in routes for name in route.volatile}) != plan.saved["structure"]:
+    variants = [variant for plan in plans for variant in plan.live_variants()]
+    if structure_key(module, {name for variant in variants for name in variant.volatile}) != entry.saved["structure"]:
         # Same weights, but other code or settings: what was verified then says nothing about this model.
-        for route in routes:
-            route.verified.clear()
-    return graphs
+        for variant in variants:
+            variant.verified.clear()
+    return plans
 
 
-def _warm(graph: Plan, device: torch.device) -> None:
+def _warm(plan: Plan, device: torch.device) -> None:
     """Load kernels and capture CUDA graphs now, so that the first request does not."""
-    for shapes in sorted(graph.typical, reverse=True):  # the largest first, so that the rest fit in its memory
-        route = graph.route(shapes)
-        if route and route.active and route.active.backend.accepts_shapes(shapes):
-            try:
-                route.active.run(graph.spec.synthetic(shapes))
-            except NotCoveredError:
-                continue
+    for shapes in sorted(plan.typical, reverse=True):  # the largest first, so that the rest fit in its memory
+        variant = plan.variant_for(shapes)
+        if variant and variant.code and variant.code.backend.accepts_shapes(shapes):
+            with contextlib.suppress(NotCoveredError):
+                variant.code.run(plan.spec.synthetic(shapes))
     synchronize(device)

@@ -19,7 +19,9 @@ from aitune._checkpoint.folder import locked, publish, staging, tidy, unpacked_p
 from aitune._checkpoint.storage import LocalTorchStorage, place_to_save
 from aitune._checkpoint.weights import named_parts, save_weights
 from aitune._runtime.find import required_wrappers
+from aitune._runtime.plan import Plan
 from aitune._runtime.schema import save_plan
+from aitune._runtime.stats import CHANGED
 from aitune._runtime.wrapper_state import WrapperState
 from aitune._spec.codec import encode_graph
 from aitune.errors import CheckpointError
@@ -84,26 +86,31 @@ def _write_wrapper(wrapped: WrapperState, folder: Path) -> dict[str, Any]:
     graphs: list[dict[str, Any]] = []
     volatile: set[tuple[str, str]] = set()
     device = device_of(wrapped.module)
-    for graph in wrapped.dispatcher.graphs:
-        for route in graph.live_variants():
-            volatile.update(route.volatile)
-            if route.active and route.active.watch and (change := route.active.watch.change()):
-                if not change.lasting:
-                    raise CheckpointError(
-                        f"{wrapped.name} no longer matches its tuned code: {change.what}. Undo that, or tune again."
-                    )
-                route.retire("the module changed after tuning")
-        for why in {route.why_retired for route in graph.routes.values() if route and not route.active}:
-            logger.warning(printable(f"{wrapped.name} {graph.spec.name} is saved without its tuned code, since {why}."))
-        if not graph.spec.input_spec.tensors:
+    for plan in wrapped.dispatcher.plans:
+        for variant in plan.live_variants():
+            volatile.update(variant.volatile)
+        _retire_stale(wrapped.name, plan)
+        if not plan.spec.input_spec.tensors:
             continue
         try:
-            spec = encode_graph(graph.spec)
+            spec = encode_graph(plan.spec)
         except TypeError as error:
             raise CheckpointError(
-                f"The arguments of {wrapped.name} {graph.spec.name} cannot be saved: {error}."
+                f"The arguments of {wrapped.name} {plan.spec.name} cannot be saved: {error}."
             ) from None
-        graphs.append({"spec": spec, **save_plan(graph, folder / str(len(graphs)))})
-        device = device or max((t.device for t in graph.spec.input_spec.tensors), key=lambda d: d.type != "cpu")
+        graphs.append({"spec": spec, **save_plan(plan, folder / str(len(graphs)))})
+        device = device or max((t.device for t in plan.spec.input_spec.tensors), key=lambda d: d.type != "cpu")
     structure = structure_key(wrapped.module, volatile)
     return {"name": wrapped.name, "device": str(device or "cpu"), "structure": structure, "graphs": graphs}
+
+
+def _retire_stale(name: str, plan: Plan) -> None:
+    for variant, code in plan.live_variants().items():
+        if code.watch and (change := code.watch.change()):
+            if not change.lasting:
+                raise CheckpointError(
+                    f"{name} no longer matches its tuned code: {change.what}. Undo that, or tune again."
+                )
+            variant.retire(CHANGED)
+    for why in plan.retired_reasons():
+        logger.warning(printable(f"{name} {plan.spec.name} is saved without its tuned code, since {why}."))

@@ -7,18 +7,19 @@ from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
-import attrs
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch.nn.parameter import is_lazy
 
-from aitune._base.torch_private import buffers_of, unsaved_buffers
+from aitune._base.torch_private import BUFFERS, PARAMETERS, buffers_of, unsaved_buffers
 from aitune._runtime.find import find_modules
 from aitune._spec.codec import decode_constant, dtype_name, encode_constant, named_dtype
+from aitune._spec.tensors import ATTRIBUTES, TensorRef, tensor_refs
 from aitune._spec.tree import TENSOR_TYPES
 from aitune.errors import CheckpointError
 
+# Saving and loading hold one shard in memory at a time.
 SHARD_BYTES = 64 << 20
 # These have to exist in the model. Others, such as a cache that a first call made, are added to it.
 _REQUIRED = ("parameter", "buffer")
@@ -37,27 +38,16 @@ def named_parts(obj: Any) -> dict[str, torch.nn.Module]:
     return parts
 
 
-@attrs.frozen
-class _Holding:
-    owner: torch.nn.Module
-    attribute: str
-    kind: str
-
-    @property
-    def tensor(self) -> Any:
-        return getattr(self.owner, self.attribute, None)
+def _refs_by_path(parts: dict[str, torch.nn.Module]) -> dict[str, TensorRef]:
+    # An attribute of a subclass is computed from others, as a weight norm's is.
+    refs = tensor_refs(parts.items())
+    return {ref.path: ref for ref in refs if ref.table != ATTRIBUTES or type(ref.tensor) is torch.Tensor}
 
 
-def _holdings(parts: dict[str, torch.nn.Module]) -> dict[str, _Holding]:
-    found = {}
-    for prefix, part in parts.items():
-        transient = unsaved_buffers(part)
-        kinds = {name: "attribute" for name, value in vars(part).items() if type(value) is torch.Tensor}
-        for name, _ in part.named_buffers(recurse=False, remove_duplicate=False):
-            kinds[name] = "non-persistent buffer" if name in transient else "buffer"
-        kinds.update({name: "parameter" for name, _ in part.named_parameters(recurse=False, remove_duplicate=False)})
-        found.update({f"{prefix}.{name}".lstrip("."): _Holding(part, name, kind) for name, kind in kinds.items()})
-    return found
+def _kind(ref: TensorRef) -> str:
+    if ref.table == BUFFERS:
+        return "non-persistent buffer" if ref.name in unsaved_buffers(ref.owner) else "buffer"
+    return "parameter" if ref.table == PARAMETERS else "attribute"
 
 
 def _has_extra_state(part: torch.nn.Module) -> bool:
@@ -69,8 +59,8 @@ def save_weights(parts: dict[str, torch.nn.Module], folder: Path) -> dict[str, A
     entries: dict[int, dict[str, Any]] = {}
     shards: list[dict[str, torch.Tensor]] = []
     room = 0
-    for name, holding in _holdings(parts).items():
-        tensor = holding.tensor
+    for name, ref in _refs_by_path(parts).items():
+        tensor = ref.tensor
         if type(tensor) not in TENSOR_TYPES or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
             raise CheckpointError(f"{name} cannot be saved: only plain, dense tensors that hold data can.")
         if id(tensor) not in entries:
@@ -85,7 +75,7 @@ def save_weights(parts: dict[str, torch.nn.Module], folder: Path) -> dict[str, A
                 "device": str(tensor.device),
                 "names": {},
             }
-        entries[id(tensor)]["names"][name] = holding.kind
+        entries[id(tensor)]["names"][name] = _kind(ref)
     extra = {name: _extra_state(name, part) for name, part in parts.items() if _has_extra_state(part)}
     for name, part in parts.items():
         if any(isinstance(value, torch.ScriptObject) for value in vars(part).values()):
@@ -134,24 +124,21 @@ def _check_index(index: dict[str, Any]) -> None:
 def check_fit(index: dict[str, Any], parts: dict[str, torch.nn.Module], source: Path) -> None:
     """Raise, naming the difference, unless the model has the checkpoint's layers."""
     _check_index(index)
-    holdings = _holdings(parts)
+    refs = _refs_by_path(parts)
     saved = {name: (kind, entry) for entry in index["tensors"] for name, kind in entry["names"].items()}
     problems = []
     for name, (kind, entry) in saved.items():
-        if name not in holdings:
+        if name not in refs:
             prefix, _, attribute = name.rpartition(".")
             declared = prefix in parts and kind == "buffer" and attribute in buffers_of(parts[prefix])
-            problems += [f"the model has no {name!r}"] if kind in _REQUIRED and not declared else []
-        elif (
-            kind == "parameter"
-            and not is_lazy(tensor := holdings[name].tensor)
-            and list(tensor.shape) != entry["shape"]
-        ):
+            if kind in _REQUIRED and not declared:
+                problems.append(f"the model has no {name!r}")
+        elif kind == "parameter" and not is_lazy(tensor := refs[name].tensor) and list(tensor.shape) != entry["shape"]:
             problems.append(
                 f"{name!r} has the shape {list(tensor.shape)} in the model, and {entry['shape']} in the file"
             )
-    for name, holding in holdings.items():
-        if name not in saved and (holding.kind in _REQUIRED or holding.tensor.is_meta):
+    for name, ref in refs.items():
+        if name not in saved and (_kind(ref) in _REQUIRED or ref.tensor.is_meta):
             problems.append(f"the checkpoint has no {name!r}")
     if problems:
         shown = problems if len(problems) <= 6 else [*problems[:3], f"({len(problems) - 6} more)", *problems[-3:]]
@@ -165,8 +152,8 @@ def check_shards(index: dict[str, Any], folder: Path, listed: Container[str]) ->
             raise ValueError(f"{file!r} is missing")
         with safe_open(folder / file, "pt") as shard:
             for entry in (entry for entry in index["tensors"] if entry["file"] == file):
-                name, pairs = next(iter(entry["names"])), [2] * named_dtype(entry["dtype"]).is_complex
-                stored, dtype = shard.get_slice(name), named_dtype(entry["dtype"])
+                name, dtype = next(iter(entry["names"])), named_dtype(entry["dtype"])
+                stored, pairs = shard.get_slice(name), [2] if dtype.is_complex else []
                 if stored.get_shape() != entry["shape"] + pairs:
                     raise ValueError(f"{name!r} has another shape than the manifest says")
                 if (stored[:0] if stored.get_shape() else stored[...]).dtype != (dtype.to_real() if pairs else dtype):
@@ -180,7 +167,7 @@ def load_weights(
     device_for: Callable[[str, torch.device], torch.device],
 ) -> None:
     """Fill the model. `device_for` is told each tensor's name and the device that it was saved from."""
-    holdings, taken = _holdings(parts), set()
+    refs, taken = _refs_by_path(parts), set()
     for entry in index["tensors"]:
         names = {name: kind for name, kind in entry["names"].items() if name.rpartition(".")[0] in parts}
         if not names:
@@ -188,7 +175,7 @@ def load_weights(
         first, dtype, shape = next(iter(names)), named_dtype(entry["dtype"]), torch.Size(entry["shape"])
         device, old = (
             device_for(first, torch.device(entry["device"])),
-            holdings[first].tensor if first in holdings else None,
+            refs[first].tensor if first in refs else None,
         )
         # A parameter is filled in place where it can be, so that optimisers and other holders keep seeing it.
         fits = type(old) is torch.nn.Parameter and (old.dtype, old.device, old.shape) == (dtype, device, shape)

@@ -22,10 +22,10 @@ def from_fields(cls: type[T], data: dict[str, Any], **overrides: Any) -> T:
 
 @attrs.define
 class GraphReport:
-    """One graph's candidates. `reason` says why the original stays, if it does.
+    """One graph's candidates. `reason` says why eager serves, if it does.
 
     `batch_size` and `latency_ms` are the operating point, for a strategy that chooses one.
-    `cached` means that the verdicts come from an earlier run.
+    `cached` means that the plans come from an earlier run.
     """
 
     name: str
@@ -71,8 +71,8 @@ class TuningReport:
     """What a tuning run tried and chose. `str(report)` is the table.
 
     `status` is "running", "finished" or "failed", and `failure` holds the exception that ended a failed run.
-    `end_to_end_error` compares the tuned function's result with the original's, where that is numeric.
-    `phases` has the seconds spent before any candidate: recording calls, and running the original.
+    `end_to_end_error` compares the tuned function's result with eager's, where that is numeric.
+    `phases` has the seconds spent before any candidate: recording calls, and running eager.
     """
 
     run_id: str = ""
@@ -109,16 +109,18 @@ class TuningReport:
 
     def save_html(self, path: str | os.PathLike[str]) -> Path:
         """Draw the run as one HTML file that works offline."""
-        # By name: the kernel does not depend on what is built on it.
-        written: Path = importlib.import_module("aitune._builtin.html.pages").save_tuning_page(self, path)
+        written: Path = _renderer("html.pages").save_tuning_page(self, path)
         return written
 
     def __str__(self) -> str:
-        from aitune._builtin.console.table import as_text
-
-        return as_text(self)
+        return str(_renderer("console.table").as_text(self))
 
     __repr__ = __str__
+
+
+def _renderer(name: str) -> Any:
+    """A built-in plugin that draws reports. By name, as they all are loaded: the kernel works without it."""
+    return importlib.import_module(f"aitune._builtin.{name}")
 
 
 def joined(reports: Sequence[TuningReport]) -> TuningReport:

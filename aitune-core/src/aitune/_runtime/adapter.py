@@ -24,7 +24,7 @@ class ModuleAdapter:
     """Knows how one module is used, and may take over a method of it that loops over a step.
 
     The step is a module that takes tensors by name and changes none of them. It is recorded, tuned, reported and
-    saved like any wrapped module. `record` and `serve` get the method's arguments. To leave a call to the original,
+    saved like any wrapped module. `record` and `serve` get the method's arguments. To leave a call to eager,
     they raise `NotCoveredError` before any side effect, with a short, fixed message: `ait.stats` counts by it.
     """
 
@@ -51,13 +51,17 @@ class ModuleAdapter:
         """Answer a call from the tuned step."""
         raise NotImplementedError
 
-    def rehearsals(self) -> Sequence[EndToEndCase]:
+    def end_to_end_cases(self) -> Sequence[EndToEndCase]:
         """The recorded calls, the most telling first. Asked once for each tuning.
 
-        Each takes a tuned step and the rows that its batch should have (None: as recorded). It gives that call by the
-        original and by `serve`, each returning floating tensors to compare. Both are timed at each batch size, and
-        the method stays original where `serve` is the slower.
+        Each takes a tuned step and the rows that its batch should have (None: as recorded). It gives that call run
+        eager and by `serve`, each returning floating tensors to compare. Both are timed at each batch size, and
+        the method falls back to eager where `serve` is the slower.
         """
+        return self.rehearsals()
+
+    def rehearsals(self) -> Sequence[EndToEndCase]:
+        """The earlier name of `end_to_end_cases`. Define either."""
         return ()
 
 

@@ -7,37 +7,45 @@ from typing import Any
 
 import torch
 
-from aitune._base.config import config
+from aitune._base.intercept import Args, Kwargs
 from aitune._base.text import summary
 from aitune._base.torch_private import any_autocast
 from aitune._runtime.keys import extend_key, positions
-from aitune._runtime.plan import Plan, leaf_shapes
-from aitune._runtime.runner import REFUSED, Args, Entry, Kwargs, Ledger, Serve, original
-from aitune._spec.calls import Binder, autocast_state
+from aitune._runtime.plan import Plan, Variant, leaf_shapes
+from aitune._runtime.route import Route, Serve, run_eager
+from aitune._runtime.runner import GuardedRunner
+from aitune._runtime.stats import REFUSED, UNCOVERED, CallStats, Fallback
+from aitune._spec.calls import Autocast, Binder, autocast_state
+from aitune._spec.graph import Shapes, ValueSpec
 from aitune._spec.tree import flatten, kind_of, path_name
 
+# The table starts afresh past this, since a number that changes on every call makes a new key each time.
 MAX_ENTRIES = 4096
+# Each costs every call a lookup.
 _MAX_SHORTCUTS = 8
-_MAX_SHOWN = 400  # characters of a call, or of what was tuned
-UNCOVERED = "no tuned graph covers the call"
+_NOT_TUNED = Fallback("not tuned")
+_UNCOVERED = Fallback(UNCOVERED)
+
+Match = tuple[Plan, list[Any], GuardedRunner]
 
 
-class Dispatcher(Ledger):
-    """Serves one module's calls."""
+class Dispatcher:
+    """Serves one module's calls from its plans."""
 
-    def __init__(self, module: torch.nn.Module, name: str, graphs: Sequence[Plan] = (), quiet: bool = False) -> None:
-        super().__init__(module, name, quiet)
-        self.graphs = list(graphs)
-        self._table: dict[Any, Serve] = {}
+    def __init__(self, module: torch.nn.Module, name: str, plans: Sequence[Plan] = (), quiet: bool = False) -> None:
+        self.module, self.plans, self.stats = module, list(plans), CallStats(name, quiet)
         self._binder = Binder(module.forward)
-        self._shortcuts: tuple[tuple[str, type, Serve], ...] = ()
+        self._table: dict[Any, Serve | Fallback] = {}
+        # They outlive the table's entries, whose keys hold numbers too.
+        self._runners: dict[Any, GuardedRunner] = {}
+        self._shortcuts: tuple[tuple[str, type, Fallback], ...] = ()
 
     def call(self, args: Args, kwargs: Kwargs) -> Any:
-        if not self.graphs:
-            return self.fall_back("not tuned", args, kwargs)
-        for name, cls, shortcut in self._shortcuts:
+        if not self.plans:
+            return self._fall_back(_NOT_TUNED, args, kwargs)
+        for name, cls, fallback in self._shortcuts:
             if type(kwargs.get(name)) is cls:
-                return shortcut(self, [], args, kwargs)
+                return self._fall_back(fallback, args, kwargs)
         parts: list[Any] = [self.module.training, any_autocast() and autocast_state()]
         tensors: list[torch.Tensor] = []
         try:
@@ -46,50 +54,67 @@ class Dispatcher(Ledger):
                 parts.append(tuple(kwargs))
                 extend_key(kwargs.values(), parts, tensors)
             key = tuple(parts)
-            serve = self._table.get(key) or self._admit(key, args, kwargs)
-        except Exception as error:  # a sparse tensor, a cycle, or arguments that the original will refuse too
-            serve = original(UNCOVERED, summary(error), uncovered=True)
-        return serve(self, tensors, args, kwargs)
+            entry = self._table.get(key) or self._admit(key, args, kwargs)
+        except Exception as error:  # a sparse tensor, a cycle, or arguments that eager will refuse too
+            entry = Fallback(UNCOVERED, summary(error))
+        if type(entry) is Fallback:
+            return self._fall_back(entry, args, kwargs)
+        return entry(tensors, args, kwargs)  # type: ignore[operator]
 
-    def _admit(self, key: Any, args: Args, kwargs: Kwargs) -> Serve:
-        serve = self._shortcut(kwargs) or self._resolve(args, kwargs)
-        for table in (self._table, self.checked):
-            if len(table) >= MAX_ENTRIES:
-                table.clear()
-        self._table[key] = serve
-        return serve
+    def find_runner(self, args: Args, kwargs: Kwargs) -> Match | Fallback:
+        """The plan for such a call, its tensors and lifted numbers, and its runner. Or why there is none."""
+        arguments, _ = self._binder.bind(args, kwargs)
+        for plan in self.plans:
+            leaves = plan.match(arguments, self.module.training, autocast_state())
+            if leaves is None:
+                continue
+            shapes = leaf_shapes(leaves)
+            variant = plan.variant_for(shapes)
+            if variant is None:
+                return Fallback(plan.reason)
+            if variant.code and not variant.code.backend.accepts_shapes(shapes):
+                return Fallback(REFUSED, f"{variant.description} was not built for {shapes}")
+            return plan, leaves, self._runner(variant, shapes, [x for x in leaves if isinstance(x, torch.Tensor)])
+        for plan in self.plans:
+            inputs = plan.spec.input_spec
+            if not inputs.tensors and tuple(arguments) == inputs.tree.context:
+                return Fallback(plan.reason)
+        return _UNCOVERED
 
-    def _shortcut(self, kwargs: Kwargs) -> Serve | None:
+    def _runner(self, variant: Variant, shapes: Shapes, tensors: list[torch.Tensor]) -> GuardedRunner:
+        contiguous = all(tensor.is_contiguous() for tensor in tensors)
+        key = variant, shapes, None if contiguous else tuple(tensor.stride() for tensor in tensors)
+        if runner := self._runners.get(key):
+            return runner
+        if len(self._runners) >= MAX_ENTRIES:
+            self._runners.clear()
+        return self._runners.setdefault(key, GuardedRunner(self.module, variant, shapes, contiguous))
+
+    def _admit(self, key: Any, args: Args, kwargs: Kwargs) -> Serve | Fallback:
+        found = self._shortcut(kwargs) or self.find_runner(args, kwargs)
+        entry: Serve | Fallback
+        if isinstance(found, Fallback):
+            entry = found
+        else:
+            plan, leaves, runner = found
+            entry = Route(self.module, self.stats, runner, plan.spec, leaves, self._order(args, kwargs)).shortest_path()
+        if len(self._table) >= MAX_ENTRIES:
+            self._table.clear()
+        self._table[key] = entry
+        return entry
+
+    def _shortcut(self, kwargs: Kwargs) -> Fallback | None:
         """A cache has new shapes at each token. If no tuned code takes one, its class alone decides from now on."""
         for name, value in kwargs.items():
             if kind_of(cls := type(value)) != "adapted" or len(self._shortcuts) >= _MAX_SHORTCUTS:
                 continue
-            takers = [graph for graph in self.graphs if _may_take(graph, name, cls)]
-            if not any(any(graph.routes.values()) for graph in takers):
+            takers = [plan for plan in self.plans if _may_take(plan.spec.input_spec, name, cls)]
+            if not any(any(plan.variants.values()) for plan in takers):
                 detail = f"it got a {cls.__name__} as {name}, and no tuned call had one."
-                serve = original(takers[0].reason) if takers else original(UNCOVERED, detail, uncovered=True)
-                self._shortcuts = (*self._shortcuts, (name, cls, serve))
-                return serve
+                fallback = Fallback(takers[0].reason) if takers else Fallback(UNCOVERED, detail)
+                self._shortcuts = (*self._shortcuts, (name, cls, fallback))
+                return fallback
         return None
-
-    def _resolve(self, args: Args, kwargs: Kwargs) -> Serve:
-        arguments, _ = self._binder.bind(args, kwargs)
-        for graph in self.graphs:
-            leaves = graph.match(arguments, self.module.training, autocast_state())
-            if leaves is None:
-                continue
-            shapes = leaf_shapes(leaves)
-            route = graph.route(shapes)
-            if route is None:
-                return original(graph.reason)
-            if route.active and not route.active.backend.accepts_shapes(shapes):
-                return original(REFUSED, f"{route.description} was not built for {shapes}", uncovered=True)
-            entry = Entry(route, graph, leaves, shapes, self._order(args, kwargs))
-            return entry.fastest_way(self)
-        for graph in self.graphs:
-            if not graph.spec.input_spec.tensors and _same_arguments(graph, arguments):
-                return original(graph.reason)
-        return _uncovered
 
     def _order(self, args: Args, kwargs: Kwargs) -> list[int]:
         """For each tensor in the graph's order, its position in the call's."""
@@ -100,6 +125,11 @@ class Dispatcher(Ledger):
             count = spans[source].stop
         return [index for source in self._binder.sources(args, kwargs).values() for index in spans[source]]
 
+    def _fall_back(self, fallback: Fallback, args: Args, kwargs: Kwargs) -> Any:
+        if fallback is _UNCOVERED and self.stats.wants_detail(UNCOVERED):
+            fallback = Fallback(UNCOVERED, self._contrast(self._binder.bind(args, kwargs)[0]))
+        return run_eager(self.module, self.stats, fallback, args, kwargs)
+
     def _contrast(self, arguments: dict[str, Any]) -> str:
         tensors, tree = flatten(arguments)
         shown = [
@@ -108,35 +138,22 @@ class Dispatcher(Ledger):
         ]
         shown += [f"{path_name(p)}={leaf.context!r:.40}" for p, leaf in tree.leaves() if leaf.kind == "constant"]
         shown += [f"{path_name(p)}: {leaf.cls.__name__}" for p, leaf in tree.leaves() if leaf.kind == "opaque"]
-        specs = [graph.spec for graph in self.graphs]
-        known = " or ".join(f"({_cut(str(s.input_spec))}){_mode(s.training, s.autocast)}" for s in specs)
-        got = f"({_cut(', '.join(shown))}){_mode(self.module.training, autocast_state())}"
+        specs = [plan.spec for plan in self.plans]
+        known = " or ".join(_describe(str(spec.input_spec), spec.training, spec.autocast) for spec in specs)
+        got = _describe(", ".join(shown), self.module.training, autocast_state())
         return f"it got {got}, and was tuned for {known}. Tune with such calls to cover them."
 
 
-def _uncovered(ledger: Ledger, tensors: list[torch.Tensor], args: Args, kwargs: Kwargs) -> Any:
-    """The call is described only if someone will read that."""
-    assert isinstance(ledger, Dispatcher)
-    detail = ""
-    if ledger.quiet or config.strict_mode or UNCOVERED not in ledger._warned:
-        detail = ledger._contrast(ledger._binder.bind(args, kwargs)[0])
-    return original(UNCOVERED, detail, uncovered=True)(ledger, tensors, args, kwargs)
+def _describe(arguments: str, training: bool, autocast: Autocast, limit: int = 400) -> str:
+    text = f"({arguments})" if len(arguments) <= limit else f"({arguments[:limit]}...)"
+    if training:
+        text += " in training mode"
+    if autocast:
+        text += " under autocast"
+    return text
 
 
-def _cut(text: str) -> str:
-    return text if len(text) <= _MAX_SHOWN else f"{text[:_MAX_SHOWN]}..."
-
-
-def _may_take(graph: Plan, name: str, cls: type) -> bool:
-    spec = graph.spec.input_spec
-    if name not in spec.tree.context:
+def _may_take(inputs: ValueSpec, name: str, cls: type) -> bool:
+    if name not in inputs.tree.context:
         return False
-    return not spec.tensors or spec.tree.children[spec.tree.context.index(name)].cls is cls
-
-
-def _mode(training: bool, autocast: Any) -> str:
-    return (" in training mode" if training else "") + (" under autocast" if autocast else "")
-
-
-def _same_arguments(graph: Plan, arguments: dict[str, Any]) -> bool:
-    return bool(tuple(arguments) == graph.spec.input_spec.tree.context)
+    return not inputs.tensors or inputs.tree.children[inputs.tree.context.index(name)].cls is cls

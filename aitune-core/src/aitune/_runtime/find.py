@@ -12,8 +12,10 @@ import torch
 
 from aitune._base.torch_private import CHILDREN
 from aitune._runtime.module import Module, state_of
+from aitune._runtime.stats import summed
 from aitune._runtime.wrapper_state import WrapperState
 
+# A pipeline keeps its modules near the top, and in small containers. Deeper or larger things are data.
 _MAX_DEPTH = 4
 _MAX_ITEMS = 256
 
@@ -26,9 +28,12 @@ class Place:
     module: torch.nn.Module
     setters: list[Callable[[torch.nn.Module], None]]
 
-    def replace(self, new: torch.nn.Module) -> None:
+    def check_replaceable(self) -> None:
         if self.path and not self.setters:
             raise TypeError(f"{self.path} is held in a tuple, so it cannot be replaced by its wrapper.")
+
+    def replace(self, new: torch.nn.Module) -> None:
+        self.check_replaceable()
         for setter in self.setters:
             setter(new)
 
@@ -70,12 +75,12 @@ def find_modules(obj: Any) -> list[Place]:
 
 
 def find_wrappers(obj: Any) -> dict[tuple[str, str], WrapperState]:
-    """Each wrapper's wrapped by its path and "", and each tuned step's by that path and the method's name."""
+    """Each wrapper's state by its path and "", and each tuned step's by that path and the method's name."""
     states = {}
     for place in find_modules(obj):
         if isinstance(place.module, Module):
             wrapped = states[place.path, ""] = state_of(place.module)
-            if wrapped.adapter and wrapped.step and wrapped.step.dispatcher.graphs:
+            if wrapped.adapter and wrapped.step and wrapped.step.dispatcher.plans:
                 states[place.path, wrapped.adapter.method] = wrapped.step
     return states
 
@@ -91,19 +96,18 @@ def required_wrappers(obj: Any) -> dict[tuple[str, str], WrapperState]:
 def stats(obj: Any) -> dict[str, Any]:
     """How the wrappers in `obj` served their calls since tuning or loading.
 
-    `tuned` calls came from a selected backend. `fallback` calls ran the original, and `reasons` counts why.
+    `tuned` calls came from a selected backend. `fallback` calls ran eager, and `reasons` counts why.
     """
-    dispatchers = [wrapped.dispatcher for wrapped in required_wrappers(obj).values()]
-    reasons = sum((collections.Counter(dict(d.reasons)) for d in dispatchers), collections.Counter[str]())
-    return {"tuned": sum(d.tuned for d in dispatchers), "fallback": sum(reasons.values()), "reasons": dict(reasons)}
+    return summed([wrapped.dispatcher.stats for wrapped in required_wrappers(obj).values()])
 
 
 def invalidate(obj: Any) -> None:
     """Say that weights in `obj` were edited in a way that torch does not record, such as `.data.add_`.
 
-    Compiled code is dropped, and the original serves until the next tuning.
+    Compiled code is dropped, and eager serves until the next tuning.
     """
     for wrapped in required_wrappers(obj).values():
-        for route in (route for graph in wrapped.dispatcher.graphs for route in graph.live_variants()):
-            if route.active and not route.active.backend.transparent:
-                route.retire("ait.invalidate was called")
+        for plan in wrapped.dispatcher.plans:
+            for variant, code in plan.live_variants().items():
+                if not code.backend.transparent:
+                    variant.retire("ait.invalidate was called")

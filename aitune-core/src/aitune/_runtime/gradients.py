@@ -1,4 +1,4 @@
-"""Tuned answers in grad mode: a later `backward` reruns the original."""
+"""Tuned answers in grad mode: a later `backward` reruns eager."""
 
 from __future__ import annotations
 

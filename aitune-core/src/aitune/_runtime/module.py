@@ -34,7 +34,7 @@ class _Forward:
 
 
 class Module(torch.nn.Module):
-    """A stand-in for `module` that runs the original until it is tuned.
+    """A stand-in for `module` that runs eager until it is tuned.
 
     `isinstance`, attributes, methods, `state_dict()` and the signature of `forward` are the module's, and the
     calls that it makes to itself reach the tuned code. Calls through the old reference do not.
@@ -88,7 +88,7 @@ class Module(torch.nn.Module):
         return Module, (self._aitune_state.module, self._aitune_state.name)
 
     def _replicate_for_data_parallel(self) -> Any:
-        return self._aitune_state.module._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
+        return self._aitune_state.module._replicate_for_data_parallel()  # type: ignore[no-untyped-call]  # noqa: SLF001
 
     if TYPE_CHECKING:
 

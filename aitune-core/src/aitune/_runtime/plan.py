@@ -1,8 +1,9 @@
-"""What tuning hands to dispatch: for each graph, the backend of each batch size."""
+"""`Plan`: what tuning decided for one graph."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import types
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import attrs
@@ -11,60 +12,74 @@ import torch
 from aitune._backend.backend import Backend, Runner
 from aitune._backend.registry import runner_of
 from aitune._runtime.watch import Watch
+from aitune._spec.bucket import Bucket, buckets_around
 from aitune._spec.calls import Autocast
 from aitune._spec.compare import Tolerance
-from aitune._spec.graph import GraphSpec, Shapes, shapes_of
+from aitune._spec.graph import GraphSpec, Shapes
 from aitune._spec.tree import flatten
 
-MAX_VERIFIED = 8192
+
+@attrs.frozen
+class CheckResult:
+    """A passed check: the worst error, the shapes that it covered, and the tolerance for checks while serving."""
+
+    error: float | None
+    shapes: frozenset[Shapes]
+    tolerance: Tolerance | None
+    portable_limit: float | None  # for the built-in metric, since a user's own cannot be saved
 
 
-@attrs.define(eq=False)
-class Active:
+UNCHECKED = CheckResult(None, frozenset(), None, None)
+
+
+@attrs.frozen(eq=False)
+class Code:
     backend: Backend
     run: Runner
     watch: Watch | None
 
 
-@attrs.define(eq=False)
 class Variant:
-    """A built backend and how far it is trusted. With no `tolerance`, new shapes go unchecked."""
+    """A built backend and the check that it passed. Serving only adds to `verified`, or retires it.
 
-    active: Active | None  # None once retired
-    description: str
-    tolerance: Tolerance | None
-    portable_limit: float | None
-    verified: set[Shapes]
-    volatile: Collection[tuple[str, str]] = ()
-    why_retired: str = ""
+    `volatile` names the attributes that the module assigns itself as it runs, each as (submodule, attribute).
+    """
 
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         backend: Backend,
         module: torch.nn.Module,
         graph: GraphSpec,
-        tolerance: Tolerance | None,
-        portable_limit: float | None,
-        verified: Collection[Shapes],
+        check: CheckResult,
         volatile: Collection[tuple[str, str]],
-    ) -> Variant:
-        # A plain `infer` may call the module itself, which would run a hook added later a second time.
-        calls_module = backend.runs_module and not backend.calls_forward
-        watch = None if backend.transparent else Watch(module, not backend.shares_weights, calls_module, volatile)
-        active = Active(backend, runner_of(backend, graph), watch)
-        return cls(active, backend.describe(), tolerance, portable_limit, set(verified), volatile)
+    ) -> None:
+        watch = None
+        if not backend.transparent:
+            # A plain `infer` may call the module itself, which would run a hook added later a second time.
+            calls_module = backend.runs_module and not backend.calls_forward
+            watch = Watch(module, not backend.shares_weights, calls_module, volatile)
+        self.code: Code | None = Code(backend, runner_of(backend, graph), watch)
+        self.description, self.check, self.volatile = backend.describe(), check, volatile
+        self.verified, self.why_retired = set(check.shapes), ""
 
     def retire(self, why: str) -> None:
-        self.active, self.why_retired = None, why
+        """Free the code. Eager serves in its place from now on."""
+        self.code, self.why_retired = None, why
+
+
+def _read_only(variants: Mapping[Bucket, Variant | None]) -> Mapping[Bucket, Variant | None]:
+    return types.MappingProxyType(dict(variants))
 
 
 @attrs.frozen(eq=False)
 class Plan:
-    """`routes` has each measured batch size, with None where the original stays; `reason` says why it does."""
+    """A variant for each bucket, or None where eager serves; `reason` says why it does.
+
+    A graph that was never searched has no buckets.
+    """
 
     spec: GraphSpec
-    routes: dict[int, Variant | None]
+    variants: Mapping[Bucket, Variant | None] = attrs.field(factory=dict, converter=_read_only)
     reason: str = "nothing beat the original"
     typical: tuple[Shapes, ...] = ()  # the shapes that were timed
 
@@ -84,15 +99,23 @@ class Plan:
                 return None
         return leaves if spec.sizes(leaf_shapes(leaves)) is not None else None
 
-    def route(self, shapes: Shapes) -> Variant | None:
-        """The route of the nearest measured batch size, by ratio."""
+    def variant_for(self, shapes: Shapes) -> Variant | None:
         size = self.spec.batch_size(shapes)
-        nearest = min(self.routes, key=lambda known: (max(known / size, size / known), -known), default=None)
-        return None if nearest is None else self.routes[nearest]
+        return next((variant for bucket, variant in self.variants.items() if size in bucket), None)
 
-    def live_variants(self) -> list[Variant]:
-        return [route for route in dict.fromkeys(self.routes.values()) if route and route.active]
+    def live_variants(self) -> dict[Variant, Code]:
+        return {variant: variant.code for variant in self.variants.values() if variant and variant.code}
+
+    def retired_reasons(self) -> list[str]:
+        return list(dict.fromkeys(v.why_retired for v in self.variants.values() if v and not v.code))
+
+    def replacing(self, variants: Mapping[Variant, Variant]) -> Plan:
+        return attrs.evolve(self, variants={bucket: old and variants[old] for bucket, old in self.variants.items()})
+
+
+def single_variant_plan(spec: GraphSpec, variant: Variant | None) -> Plan:
+    return Plan(spec, dict.fromkeys(buckets_around([1]), variant))
 
 
 def leaf_shapes(leaves: list[Any]) -> Shapes:
-    return tuple(shapes_of([leaf])[0] if isinstance(leaf, torch.Tensor) else () for leaf in leaves)
+    return tuple(tuple(leaf.shape) if isinstance(leaf, torch.Tensor) else () for leaf in leaves)

@@ -1,66 +1,68 @@
-"""A tuned graph as JSON and files, for the cache and for checkpoints."""
+"""A plan as JSON and files, for the cache and for checkpoints. The fields' names belong to format 1."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
 from aitune._backend.registry import load_backend, save_backend
-from aitune._runtime.plan import Plan, Variant
+from aitune._runtime.plan import CheckResult, Plan, Variant
+from aitune._spec.bucket import buckets_around
 from aitune._spec.compare import Tolerance
 from aitune._spec.graph import GraphSpec, Shapes
 
 
-def as_shapes(data: list[list[int]]) -> Shapes:
-    return tuple(map(tuple, data))
+class SavedVariant(msgspec.Struct, frozen=True):
+    description: str
+    backend: dict[str, Any]
+    tolerance: float | None
+    verified: list[Shapes]
+    volatile: list[tuple[str, str]]
 
 
-def save_plan(graph: Plan, folder: Path) -> dict[str, Any]:
-    """Each live backend goes into a numbered folder. A retired one's batch sizes go back to the original."""
-    routes = graph.live_variants()
-    retired = [route.why_retired for route in graph.routes.values() if route and not route.active]
-    return {
-        "reason": retired[0] if retired else graph.reason,
-        "typical": graph.typical,
-        "by_batch_size": {str(size): routes.index(r) if r in routes else None for size, r in graph.routes.items()},
-        "routes": [
-            {
-                "description": route.description,
-                "backend": save_backend(route.active.backend, folder / str(index)),
-                "tolerance": route.portable_limit,
-                "verified": sorted(route.verified.copy()),
-                "volatile": sorted(route.volatile),
-            }
-            for index, route in enumerate(routes)
-            if route.active
-        ],
+class SavedPlan(msgspec.Struct, frozen=True):
+    reason: str
+    typical: tuple[Shapes, ...]
+    by_batch_size: dict[int, int | None]
+    variants: list[SavedVariant] = msgspec.field(name="routes")
+
+    def __post_init__(self) -> None:
+        for size, index in self.by_batch_size.items():
+            if size < 1 or index not in (None, *range(len(self.variants))):
+                raise ValueError(f"batch size {size} has no variant")
+
+
+def save_plan(plan: Plan, folder: Path) -> dict[str, Any]:
+    """Each live backend goes into a numbered folder. A retired one's buckets go back to eager."""
+    variants, numbers = [], {}
+    for number, (variant, code) in enumerate(plan.live_variants().items()):
+        backend, numbers[variant] = save_backend(code.backend, folder / str(number)), number
+        shapes, volatile = sorted(variant.verified.copy()), sorted(variant.volatile)
+        variants.append(SavedVariant(variant.description, backend, variant.check.portable_limit, shapes, volatile))
+    by_size = {
+        bucket.batch_size: numbers.get(variant) if variant else None for bucket, variant in plan.variants.items()
     }
+    saved = SavedPlan(next(iter(plan.retired_reasons()), plan.reason), plan.typical, by_size, variants)
+    data: dict[str, Any] = msgspec.to_builtins(saved, str_keys=True)
+    return data
 
 
-def check_routes(saved: dict[str, Any]) -> None:
-    """Raise if `load_plan` would stumble over the structure, so that a load can refuse before it changes anything."""
-    for size, index in saved["by_batch_size"].items():
-        if int(size) < 1 or not (index is None or index in range(len(saved["routes"]))) or isinstance(index, float):
-            raise ValueError(f"batch size {size} has no route")
-    for route in saved["routes"]:
-        if not isinstance(route["tolerance"], (int, float, type(None))):
-            raise TypeError("a tolerance must be a number")
-        hash((route["description"], *map(as_shapes, route["verified"]), *((a, b) for a, b in route["volatile"])))
-    hash((saved["reason"], *map(as_shapes, saved["typical"])))
+def parse_plan(data: dict[str, Any]) -> SavedPlan:
+    """Raises for whatever `load_plan` would stumble over, so that a load can refuse before it changes anything."""
+    return msgspec.convert(data, SavedPlan, str_keys=True)
 
 
-def load_plan(
-    saved: dict[str, Any], folder: Path, module: torch.nn.Module, spec: GraphSpec, device: torch.device
-) -> Plan:
-    routes = []
-    for index, route in enumerate(saved["routes"]):
-        backend = load_backend(route["backend"], folder / str(index), module, spec, device)
-        limit, verified = route["tolerance"], list(map(as_shapes, route["verified"]))
-        volatile = {(prefix, name) for prefix, name in route["volatile"]}
-        routes.append(
-            Variant.of(backend, module, spec, None if limit is None else Tolerance(limit), limit, verified, volatile)
-        )
-    by_size = {int(size): None if index is None else routes[index] for size, index in saved["by_batch_size"].items()}
-    return Plan(spec, by_size, saved["reason"], tuple(map(as_shapes, saved["typical"])))
+def load_plan(saved: SavedPlan, folder: Path, module: torch.nn.Module, spec: GraphSpec, device: torch.device) -> Plan:
+    loaded: dict[int | None, Variant | None] = {None: None}
+    for number, variant in enumerate(saved.variants):
+        backend = load_backend(variant.backend, folder / str(number), module, spec, device)
+        tolerance = None if variant.tolerance is None else Tolerance(variant.tolerance)
+        check = CheckResult(None, frozenset(variant.verified), tolerance, variant.tolerance)
+        loaded[number] = Variant(backend, module, spec, check, set(variant.volatile))
+    variants = {
+        bucket: loaded[saved.by_batch_size[bucket.batch_size]] for bucket in buckets_around(saved.by_batch_size)
+    }
+    return Plan(spec, variants, saved.reason, saved.typical)

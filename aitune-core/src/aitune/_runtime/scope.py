@@ -34,7 +34,7 @@ def current_scope() -> Scope | None:
 
 @contextlib.contextmanager
 def diverted(handler: Handler | None = None) -> Iterator[None]:
-    """Send every wrapper's calls to `handler(wrapped, args, kwargs)`, or with none, straight to the original."""
+    """Send every wrapper's calls to `handler(wrapped, args, kwargs)`, or with none, straight to eager."""
     scope = Scope(handler, threading.get_ident(), frozenset(threading.enumerate() if handler else ()))
     scopes.append(scope)
     try:

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from aitune._base.config import config
-from aitune._base.text import printable
+from aitune._base.intercept import Args, Kwargs, unintercepted
 from aitune._runtime.adapter import ModuleAdapter
-from aitune._runtime.dispatcher import UNCOVERED
-from aitune._runtime.runner import REFUSED, Args, Kwargs
 from aitune._runtime.scope import Handler, current_scope, diverted
+from aitune._runtime.stats import Fallback
 from aitune._runtime.wrapper_state import WrapperState
 from aitune.errors import NotCoveredError
 
-_DECLINED = object()
-_SAME_ANSWER = "the answer is the same, at the original's speed."
+DECLINED = object()
+_SAME_ANSWER = "the answer is the same, at eager's speed."
 
 
 def take_over(cls: type, base: type, name: str) -> None:
@@ -27,58 +23,32 @@ def take_over(cls: type, base: type, name: str) -> None:
 
     @functools.wraps(getattr(base, name))
     def method(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = _DECLINED if torch.compiler.is_compiling() else _offer(wrapper, args, kwargs)
-        # While `intercepting`, the base's method would offer the call to the adapter again.
-        return _original(base, name)(wrapper, *args, **kwargs) if result is _DECLINED else result
+        result = DECLINED if torch.compiler.is_compiling() else _offer(wrapper, args, kwargs)
+        # While it is intercepted, the base's method would offer the call to the adapter again.
+        return unintercepted(base, name)(wrapper, *args, **kwargs) if result is DECLINED else result
 
     if name not in vars(cls):
         setattr(cls, name, method)
 
 
-def _original(base: type, name: str) -> Callable[..., Any]:
-    method: Callable[..., Any] = getattr(base, name)
-    return getattr(method, "_aitune_original", method)
-
-
-@contextlib.contextmanager
-def intercepting(wrapped: WrapperState) -> Iterator[None]:
-    """Record the method's calls through the module's old reference too. Libraries look it up on the class."""
-    if wrapped.step is None or wrapped.adapter is None:
-        yield
-        return
-    base, name = type(wrapped.module), wrapped.adapter.method
-    own, outer = vars(base).get(name), getattr(base, name)
-
-    @functools.wraps(outer)
-    def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = _answer(wrapped, args, kwargs) if module is wrapped.module and current_scope() else _DECLINED
-        return outer(module, *args, **kwargs) if result is _DECLINED else result
-
-    method._aitune_original = _original(base, name)  # type: ignore[attr-defined]
-    setattr(base, name, method)
-    try:
-        yield
-    finally:
-        delattr(base, name) if own is None else setattr(base, name, own)
-
-
 def _offer(wrapper: Any, args: Args, kwargs: Kwargs) -> Any:
     wrapped: WrapperState = wrapper._aitune_state
     if wrapper._aitune_forward is wrapper._aitune_own_forward:
-        return _answer(wrapped, args, kwargs)
+        return offer_to_adapter(wrapped, args, kwargs)
     # The step calls the module, and so would miss a `forward` that is set on the wrapper.
-    if wrapped.step and (wrapped.step.dispatcher.graphs or current_scope()):
-        wrapped.step.dispatcher.note("its forward was replaced", _SAME_ANSWER)
-    return _DECLINED
+    if wrapped.step and (wrapped.step.dispatcher.plans or current_scope()):
+        wrapped.step.dispatcher.stats.note(Fallback("its forward was replaced", _SAME_ANSWER))
+    return DECLINED
 
 
-def _answer(wrapped: WrapperState, args: Args, kwargs: Kwargs) -> Any:
+def offer_to_adapter(wrapped: WrapperState, args: Args, kwargs: Kwargs) -> Any:
+    """The adapter's answer to a call of its method, or `DECLINED`."""
     adapter, step = wrapped.adapter, wrapped.step
     if adapter is None or step is None:
-        return _DECLINED
+        return DECLINED
     if scope := current_scope():
-        return _record(adapter, step, scope.handler, args, kwargs) if scope.handler else _DECLINED
-    return _serve(adapter, step, args, kwargs) if step.dispatcher.graphs else _DECLINED
+        return _record(adapter, step, scope.handler, args, kwargs) if scope.handler else DECLINED
+    return _serve(adapter, step, args, kwargs) if step.dispatcher.plans else DECLINED
 
 
 def _record(adapter: ModuleAdapter, step: WrapperState, handler: Handler, args: Args, kwargs: Kwargs) -> Any:
@@ -86,23 +56,23 @@ def _record(adapter: ModuleAdapter, step: WrapperState, handler: Handler, args: 
         with diverted():
             return adapter.record(lambda **inputs: handler(step, (), inputs), *args, **kwargs)
     except NotCoveredError as refusal:
-        step.dispatcher.note(str(refusal), "such calls are not tuned.")
-        return _DECLINED
+        step.dispatcher.stats.note(Fallback(str(refusal), "such calls are not tuned."))
+        return DECLINED
 
 
 def _serve(adapter: ModuleAdapter, step: WrapperState, args: Args, kwargs: Kwargs) -> Any:
-    ledger, graphs = step.dispatcher, step.dispatcher.graphs
-    if not any(any(graph.routes.values()) for graph in graphs):
-        ledger.note(graphs[0].reason)
-        return _DECLINED
+    stats, plans = step.dispatcher.stats, step.dispatcher.plans
+    if not any(any(plan.variants.values()) for plan in plans):
+        stats.note(Fallback(plans[0].reason))
+        return DECLINED
     try:
         result = adapter.serve(step.tuned_step(), *args, **kwargs)
     except NotCoveredError as refusal:
         reason = str(refusal)
-        if config.strict_mode and reason in (UNCOVERED, REFUSED):
-            raise NotCoveredError(printable(f"{step.name}: {reason}, and ait.config.strict_mode is on.")) from None
-        expected = any(reason == graph.reason for graph in graphs)
-        ledger.note(reason, "" if expected else _SAME_ANSWER)
-        return _DECLINED
-    ledger.tuned += 1
-    return result
+    else:
+        stats.tuned += 1
+        return result
+    stats.raise_if_strict(Fallback(reason))
+    planned = any(reason == plan.reason for plan in plans)
+    stats.note(Fallback(reason, "" if planned else _SAME_ANSWER))
+    return DECLINED

@@ -9,18 +9,19 @@ from typing import Any
 import attrs
 import torch
 
+from aitune._base.plugins import prefixes
 from aitune._base.torch_private import CHILDREN, HOOK_TABLES, MEMBER_TABLES, global_hook_tables, version_of
-from aitune._capture.examine import user_hooks
 from aitune._runtime.optimizers import StepAlarm
-from aitune._spec.attributes import NOTES, Table, attribute_tables, snapshot, values_of
+from aitune._spec.attributes import Table, attribute_tables, snapshot, user_hooks, values_of
+from aitune._spec.tensors import ATTRIBUTES, distinct, tensor_refs
 from aitune._spec.tree import ATOMS
 
-# Each doubt costs a check of every shape, so a module that changes all the time is better off original.
+# Each epoch costs a check of every shape, so a module that changes all the time is better off eager.
 MAX_EPOCHS = 32
 
 _data_ptr = torch.Tensor.data_ptr
 _MISSING = object()
-_HELD, _HOOKS = "held", "hooks"
+_NESTED, _HOOKS = "nested", "hooks"
 
 
 @attrs.frozen
@@ -32,7 +33,7 @@ class Change:
 class Watch:
     """A scan that runs on every call, made of loops in C, and a slower one that says what it found.
 
-    A change that may or may not alter the answers, such as one to a `config`, only adds to `epoch`: what was
+    A change that may or may not alter the answers, such as one to a `config`, only starts a new `epoch`: what was
     verified before it has to be checked again.
     """
 
@@ -49,16 +50,9 @@ class Watch:
         self._tables = self._find_tables()
         self._live = [live for *_, live in self._tables]
         self._copies = list(map(snapshot, self._live))
-        loose = [
-            value
-            for prefix, part in self._parts.items()
-            for name, value in vars(part).items()
-            if (prefix, name) not in volatile
-        ]
-        loose += [item for value in loose if type(value) is tuple for item in value]
-        loose += [item for _, kind, live in self._tables if kind == _HELD for item in values_of(live)]
-        tensors = (*self.parameters, *module.buffers(), *(value for value in loose if isinstance(value, torch.Tensor)))
-        self._tensors = list({id(t): t for t in tensors if t.layout == torch.strided}.values())
+        refs = tensor_refs(self._parts.items())
+        tensors = [ref.tensor for ref in refs if ref.table != ATTRIBUTES or (ref.prefix, ref.name) not in volatile]
+        self._tensors = [t for t in distinct([*tensors, *self._nested_tensors()]) if t.layout == torch.strided]
         self._addresses = list(map(_data_ptr, self._tensors))
         self._versioned = [tensor for tensor in self._tensors if values and not tensor.is_inference()]
         self._versions, self._optimizer = list(map(version_of, self._versioned)), StepAlarm(self._versioned)
@@ -66,17 +60,27 @@ class Watch:
         self._kept_alive = [] if values else [tensor.detach() for tensor in self._tensors]
         self._hooks, self._lock = self._current_hooks(), threading.RLock()
 
+    def _nested_tensors(self) -> list[torch.Tensor]:
+        """Those in the module's tuples, lists, dicts and settings objects."""
+        items = [item for _, kind, live in self._tables if kind == _NESTED for item in values_of(live)]
+        for prefix, part in self._parts.items():
+            for name, value in vars(part).items():
+                if type(value) is tuple and (prefix, name) not in self._volatile:
+                    items += value
+        return [item for item in items if isinstance(item, torch.Tensor)]
+
     def _find_tables(self) -> list[tuple[str, str, Table]]:
         """Each list and dict to watch, once, with its path and its kind."""
         found: dict[int, tuple[str, str, Table]] = {id(live): ("", _HOOKS, live) for live in global_hook_tables()}
         for prefix, part in self._parts.items():
-            for kind in ("__dict__", *MEMBER_TABLES, *(HOOK_TABLES if prefix or self._own_hooks else ())):
+            hook_tables = HOOK_TABLES if prefix or self._own_hooks else ()
+            for kind in (ATTRIBUTES, *MEMBER_TABLES, *hook_tables):
                 if isinstance(live := getattr(part, kind), dict):
                     found[id(live)] = prefix, _HOOKS if kind in HOOK_TABLES else kind, live
         for prefix, part in self._parts.items():
             for name, live in attribute_tables(part).items():
                 if (prefix, name) not in self._volatile:
-                    found.setdefault(id(live), (f"{prefix}.{name}".lstrip("."), _HELD, live))
+                    found.setdefault(id(live), (f"{prefix}.{name}".lstrip("."), _NESTED, live))
         return list(found.values())
 
     def _current_hooks(self) -> dict[str, list[Any]]:
@@ -96,29 +100,31 @@ class Watch:
     def _explain(self) -> Change | None:
         now: list[Any] = list(map(snapshot, self._live))
         copies: list[Any] = self._copies
-        doubtful = []
+        unclear = []
         for (prefix, kind, _), live, old in zip(self._tables, now, copies, strict=True):
-            if kind == _HELD and not _equal(live, old):
-                doubtful.append(prefix)
-            for name in () if kind in (_HELD, _HOOKS) else {*live, *old}:
+            if kind == _NESTED and not _equal(live, old):
+                unclear.append(prefix)
+            if kind in (_NESTED, _HOOKS):
+                continue
+            for name in {*live, *old}:
                 before, after = old.get(name, _MISSING), live.get(name, _MISSING)
                 if before is after or (prefix, name) in self._volatile:
                     continue
                 where = f"{prefix}.{name}".lstrip(".")
                 if kind in MEMBER_TABLES:
                     return Change(f"{where} was replaced", lasting=kind != CHILDREN)
-                if name.startswith(NOTES):
+                if name.startswith(prefixes("aitune_ignored_attributes")):
                     continue
                 if _surely_matters(name, before, after):
                     return Change(f"{where} was changed")
                 if type(before) is not type(after) or type(before) not in ATOMS:
-                    doubtful.append(where)
+                    unclear.append(where)
         for place, hooks in self._current_hooks().items():
             if hooks != self._hooks[place]:
                 return Change(f"the hooks on {place} were changed")
-        if doubtful:
+        if unclear:
             if self.epoch >= MAX_EPOCHS:
-                return Change(f"{doubtful[0]} keeps changing")
+                return Change(f"{unclear[0]} keeps changing")
             self.epoch += 1
             now += self._follow_new_tables()
         self._copies = now

@@ -48,6 +48,10 @@ class WrapperState:
     def is_step(self) -> bool:
         return self.adapter is not None and self.adapter.step is self.module
 
+    @property
+    def is_tuned(self) -> bool:
+        return any(plan.live_variants() for plan in self.dispatcher.plans)
+
     def tuned_step(self) -> TunedStep:
         if self._tuned_step is None or self._tuned_step[0] is not self.dispatcher:
             self._tuned_step = self.dispatcher, TunedStep(self.dispatcher)
@@ -67,19 +71,19 @@ class WrapperState:
             raise ValueError("Give strategy, for all graphs, or strategies, one for each graph, but not both.")
         if strategies is not None and (not isinstance(strategies, Sequence) or not strategies):
             raise TypeError("strategies must be a list with one strategy for each graph.")
-        for given in strategies or ([] if strategy is None else [strategy]):
-            if isinstance(given, type) or not callable(getattr(given, "tune_dry_run", None)):
-                raise TypeError(f"{given!r} is not a strategy. Pass an instance, such as OneBackendStrategy(backend).")
+        checked_strategy(strategy)
+        for given in strategies or ():
+            _check_strategy(given)
         if dynamic_shapes is not None:
             self.declared = parse_dynamic_shapes(dynamic_shapes)
         if strategy is not None or strategies is not None:
             self.strategy, self.strategies = strategy, None if strategies is None else list(strategies)
-        self.name = self.dispatcher.name = name or self.name
+        self.name = self.dispatcher.stats.name = name or self.name
         if self.step and self.adapter:
             self.step.configure(f"{self.name}.{self.adapter.step_name}", strategy, strategies)
 
-    def install(self, graphs: Sequence[Plan], report: TuningReport | None) -> None:
-        self.dispatcher, self.report = Dispatcher(self.module, self.name, graphs), report
+    def install(self, plans: Sequence[Plan], report: TuningReport | None) -> None:
+        self.dispatcher, self.report = Dispatcher(self.module, self.name, plans), report
         if self.is_step:
             self.tuned_step()  # now, so that the threads that exist already are known to it
 
@@ -98,3 +102,14 @@ class WrapperState:
         with contextlib.suppress(TypeError, ValueError):
             forward.__signature__ = inspect.signature(module.forward)  # type: ignore[attr-defined]
         return forward
+
+
+def _check_strategy(strategy: Any) -> None:
+    if isinstance(strategy, type) or not hasattr(strategy, "__aitune_policy__"):
+        raise TypeError(f"{strategy!r} is not a strategy. Pass an instance, such as OneBackendStrategy(backend).")
+
+
+def checked_strategy(strategy: Any) -> Any:
+    if strategy is not None:
+        _check_strategy(strategy)
+    return strategy

@@ -8,9 +8,12 @@ from collections.abc import Sequence
 import attrs
 
 from aitune._backend.backend import Backend, Candidate, Target
+from aitune._backend.recipe import Recipe, recipe_of
 from aitune._base.plugins import offered
 from aitune._base.text import summary
+from aitune._capture.task import Task
 from aitune._report.trial import Trial
+from aitune._search.config import SearchConfig
 
 logger = logging.getLogger("aitune")
 
@@ -48,3 +51,17 @@ def collect_offers(target: Target) -> Offers:
             logger.warning("%s could not offer candidates: %s", cls.__name__, summary(error))
             declined.append(Trial(cls.__name__, "failed", summary(error)))
     return Offers(sorted(candidates, key=lambda candidate: -candidate.priority), declined)
+
+
+def recipes_for(
+    task: Task, config: SearchConfig, backends: Sequence[Backend] | None
+) -> tuple[list[Recipe], list[Trial]]:
+    """The recipes in the order to try them, and the backends that declined."""
+    declined: list[Trial] = []
+    if named := checked_backends(backends):
+        recipes = [recipe_of(backend, named=True) for backend in named]
+    else:
+        offers = collect_offers(Target(task.module, task.spec, task.device, config.tolerance_for(None).limit))
+        recipes = [recipe_of(c.backend, group=c.group, min_seconds=c.min_seconds) for c in offers.candidates]
+        declined = offers.declined
+    return list(map(config.rewrite, recipes)) if config.rewrite else recipes, declined

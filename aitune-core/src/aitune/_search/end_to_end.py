@@ -1,26 +1,33 @@
-"""Checking a method that a plugin took over as a whole, since a fast step need not make a fast loop."""
+"""Checking whole calls: a fast step need not make a fast loop, and errors add up over a pipeline."""
 
 from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
+import torch
 
 from aitune._base.host import release_memory
 from aitune._base.text import printable, summary
-from aitune._builtin.shared_weights.blocks import Work
+from aitune._capture.recorder import ExampleCall, copied
+from aitune._capture.task import Task
 from aitune._report.trial import Status, Trial
 from aitune._runtime.adapter import EndToEndCase
 from aitune._runtime.dispatcher import Dispatcher
-from aitune._runtime.plan import Plan
+from aitune._runtime.plan import Plan, single_variant_plan
 from aitune._runtime.step import TunedStep
-from aitune._search.config import SearchConfig
-from aitune._search.timing import MAX_SECONDS, alone_on, gain, time_in_turns
-from aitune._spec.calls import inference
-from aitune._spec.compare import relative_error
+from aitune._runtime.wrapper_state import WrapperState
+from aitune._search.evaluator import Evaluator
+from aitune._search.search import Search
+from aitune._search.timing import MAX_SECONDS, gain
+from aitune._spec.bucket import Bucket
+from aitune._spec.calls import autocast_state, inference
+from aitune._spec.state import preserved_state
+from aitune._spec.tree import flatten
 from aitune.errors import NotCoveredError
 
 logger = logging.getLogger("aitune")
@@ -35,40 +42,39 @@ class _Outcome:
     error: float | None = None
 
 
-def rehearse(work: Sequence[Work], graphs: list[Plan], terms: SearchConfig) -> tuple[list[Plan], float | None]:
-    """One step's graphs, with the batch sizes that are worth keeping, and the largest error of a whole call."""
-    assert work[0].wrapped.adapter is not None
-    rehearsals, items = work[0].wrapped.adapter.rehearsals(), {item.graph.spec.name: item for item in work}
-    kept: list[Plan] = []
-    errors: list[float] = []
-    for graph in graphs:
-        item, outcomes = items[graph.spec.name], {}
-        sizes = sorted(size for size, route in graph.routes.items() if route and route.active)
-        for size in sizes:
-            # The sizes share the time of one time_in_turns.
-            deadline = min(terms.deadline, time.monotonic() + MAX_SECONDS / len(sizes))
-            outcomes[size] = _outcome(item, graph, size, rehearsals, deadline)
-            release_memory(item.graph.device)
-        errors += [outcome.error for outcome in outcomes.values() if outcome.error is not None]
-        item.report.trials = [_amended(trial, outcomes) for trial in item.report.trials]
-        kept.append(_without_losers(item, graph, outcomes))
-    return kept, max(errors, default=None)
+def check_method(
+    search: Search, plan: Plan, cases: Sequence[EndToEndCase], deadline: float
+) -> tuple[Plan, list[float]]:
+    """A step's plan, less the buckets in which its method is slower as a whole. And the errors of whole calls."""
+    buckets = [bucket for bucket, variant in plan.variants.items() if variant and variant.code]
+    outcomes = {}
+    for bucket in buckets:
+        # The buckets share the time of one measurement.
+        config = attrs.evolve(search.config, deadline=min(deadline, time.monotonic() + MAX_SECONDS / len(buckets)))
+        outcomes[bucket.batch_size] = _outcome(Evaluator(config, search.task.device), search.task, plan, bucket, cases)
+        release_memory(search.task.device)
+    search.report.trials = [_amended(trial, outcomes) for trial in search.report.trials]
+    errors = [outcome.error for outcome in outcomes.values() if outcome.error is not None]
+    lost = [bucket for bucket in buckets if outcomes[bucket.batch_size].status != "selected"]
+    if not lost or len(lost) < len(buckets):
+        return attrs.evolve(plan, variants={**plan.variants, **dict.fromkeys(lost)}), errors
+    reason = search.report.reason = "; ".join(outcome.text for outcome in outcomes.values())
+    logger.warning(printable(f"{search.task.name} falls back to eager: {reason}."))
+    return Plan(plan.spec, reason=reason), errors
 
 
-def _outcome(item: Work, graph: Plan, size: int, rehearsals: Sequence[EndToEndCase], deadline: float) -> _Outcome:
-    wrapped, rules, device, axis = item.wrapped, item.strategy._rules(), item.graph.device, graph.spec.batch_axis
-    alone = attrs.evolve(graph, routes={size: graph.routes[size]})
-    step = TunedStep(Dispatcher(wrapped.module, wrapped.name, [alone], quiet=True))
-    for rehearsal in rehearsals:
+def _outcome(evaluator: Evaluator, task: Task, plan: Plan, bucket: Bucket, cases: Sequence[EndToEndCase]) -> _Outcome:
+    size, axis = bucket.batch_size, plan.spec.batch_axis
+    alone = single_variant_plan(plan.spec, plan.variants[bucket])
+    step = TunedStep(Dispatcher(task.module, task.name, [alone], quiet=True))
+    for case in cases:
         try:
             with inference():
-                original, tuned = calls = rehearsal(step, size * axis.per_batch if axis else None)
-                actual = tuned()
-                error = relative_error(original(), actual)
-                if not rules.validate_performance:
+                calls = case(step, size * axis.per_batch if axis else None)
+                error = evaluator.whole_call_error(*calls)
+                if not evaluator.config.validate_performance:
                     return _Outcome(error=error)
-                with alone_on(device):
-                    speedup, noise = gain(*time_in_turns(calls, rules.profiling, device, deadline))
+                speedup, noise = gain(*evaluator.time(calls))
         except NotCoveredError:  # that call was another graph's
             continue
         except Exception as failure:
@@ -93,12 +99,29 @@ def _amended(trial: Trial, outcomes: dict[int, _Outcome]) -> Trial:
     )
 
 
-def _without_losers(item: Work, graph: Plan, outcomes: dict[int, _Outcome]) -> Plan:
-    lost = {size: outcome.text for size, outcome in outcomes.items() if outcome.status != "selected"}
-    if not lost:
-        return graph
-    if len(lost) < len(outcomes):
-        return attrs.evolve(graph, routes={**graph.routes, **dict.fromkeys(lost)})
-    reason = item.report.reason = "; ".join(lost.values())
-    logger.warning(printable(f"{item.wrapped.name} stays original: {reason}."))
-    return Plan(graph.spec, {}, reason)
+def pipeline_error(
+    evaluator: Evaluator, func: Callable[..., Any], example: ExampleCall, wrappers: Collection[WrapperState]
+) -> float | None:
+    """Run `func` once on the installed plans, and compare with what it gave while it was recorded."""
+    if not (expected := _numbers(example.result)):
+        return None
+    owners = [getattr(func, "__self__", func), *(wrapped.module for wrapped in wrappers)]
+    args, kwargs = copied(example.call)
+    try:
+        with preserved_state(m for m in owners if isinstance(m, torch.nn.Module)), inference(autocast_state()):
+            error = evaluator.whole_call_error(lambda: expected, lambda: _numbers(func(*args, **kwargs)))
+    except Exception as failure:
+        logger.info("No end-to-end error: %s", summary(failure))
+        return None
+    # Through an old reference, the function has only met eager again.
+    reached = any(wrapped.dispatcher.stats.tuned or wrapped.dispatcher.stats.reasons for wrapped in wrappers)
+    return error if reached else None
+
+
+def _numbers(result: Any) -> list[torch.Tensor]:
+    """The floating tensors and arrays in a result."""
+    if isinstance(result, np.ndarray):
+        return [torch.from_numpy(result.copy())] if result.dtype.kind == "f" else []
+    if isinstance(result, (list, tuple, Mapping)):
+        return [t for part in (result.values() if isinstance(result, Mapping) else result) for t in _numbers(part)]
+    return [tensor for tensor in flatten(result)[0] if tensor.is_floating_point()]

@@ -1,98 +1,132 @@
-"""Measuring each correct candidate against eager and against the best so far."""
+"""`Evaluator`: the error and the time of a graph, a method or a whole pipeline, against eager."""
 
 from __future__ import annotations
 
 import functools
-import statistics
-from collections.abc import Callable
+import logging
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
+import torch
 
+from aitune._backend.backend import Backend
+from aitune._backend.registry import runner_of
+from aitune._base.text import summary
 from aitune._capture.reference import Probe
-from aitune._report.trial import Trial
+from aitune._capture.task import Task
 from aitune._runtime.dispatcher import Dispatcher
-from aitune._runtime.plan import Plan
-from aitune._search.config import Rules
-from aitune._search.phases import Attempt
-from aitune._search.timing import alone_on, gain, time_in_turns
-from aitune.errors import TuningError
+from aitune._runtime.plan import UNCHECKED, CheckResult, Variant, single_variant_plan
+from aitune._search.config import SearchConfig
+from aitune._search.timing import Timings, alone_on, time_in_turns
+from aitune._spec.bucket import Bucket
+from aitune._spec.compare import Tolerance, relative_error, tensor_error
+from aitune._spec.graph import cloned
+from aitune._spec.state import same_values
+from aitune.errors import CorrectnessCheckError, NotCoveredError
 
-# Within this, the candidate that loads without compiling wins.
-TIE = 1.02
+logger = logging.getLogger("aitune")
+
+Call = Callable[[], Any]
+Answers = list[tuple[Probe, Any]]
 
 
 @attrs.frozen
-class Result:
-    """One correct candidate at one batch size. Without performance validation, `beats_eager` is always true."""
+class Measurement:
+    """Milliseconds a call, round by round, of a variant and of those that took turns with it."""
 
-    _attempt: Attempt = attrs.field(repr=False)
-    batch_size: int
-    latency_ms: float
-    beats_eager: bool
-
-    @property
-    def throughput(self) -> float:
-        return 1e3 * self.batch_size / max(self.latency_ms, 1e-9)
-
-    @property
-    def trial(self) -> Trial:
-        return self._attempt.trial
+    own: Timings
+    eager: Timings | None
+    rival: Timings | None
 
 
-def result_of(attempt: Attempt, size: int) -> Result:
-    return Result(attempt, size, attempt.trial.latency_ms[size], attempt.beats_eager[size])
+@attrs.frozen
+class Evaluator:
+    config: SearchConfig
+    device: torch.device
+
+    def verify(self, task: Task, backend: Backend, tolerance: Tolerance | None) -> Variant:
+        """Check a built backend on every probe that it accepts. With no tolerance, nothing is, now or later."""
+        check = UNCHECKED
+        if tolerance is not None:
+            # A tolerance or a metric that the user gave means what it says.
+            is_default = self.config.tolerance is None and tolerance.metric is None
+            check = _judge(_answers(task, backend), tolerance, task.reference.noise if is_default else 0.0)
+        return Variant(backend, task.module, task.spec, check, task.reference.volatile)
+
+    def measure(self, task: Task, bucket: Bucket, variant: Variant, rival: Variant | None) -> Measurement:
+        """Time `variant` through the dispatch that would serve it. Raises `NotCoveredError` if that fell back."""
+        args, kwargs = task.spec.sample(task.reference.by_batch_size[bucket.batch_size].tensors)
+
+        def dispatcher_of(served: Variant) -> Dispatcher:
+            return Dispatcher(task.module, task.name, [single_variant_plan(task.spec, served)], quiet=True)
+
+        dispatcher = dispatcher_of(variant)
+        calls: dict[str, Call] = {"own": functools.partial(dispatcher.call, args, kwargs)}
+        if self.config.validate_performance:
+            calls["eager"] = functools.partial(task.module.forward, *args, **kwargs)
+        if rival:
+            calls["rival"] = functools.partial(dispatcher_of(rival).call, args, kwargs)
+        timings = dict(zip(calls, self.time(list(calls.values())), strict=True))
+        if dispatcher.stats.reasons:
+            raise NotCoveredError(dispatcher.stats.last_problem)
+        return Measurement(timings["own"], timings.get("eager"), timings.get("rival"))
+
+    def time(self, calls: Sequence[Call]) -> list[Timings]:
+        with alone_on(self.device):
+            return time_in_turns(calls, self.config.profiling, self.device, self.config.deadline)
+
+    def whole_call_error(self, eager: Call, tuned: Call) -> float:
+        """Tuned code goes first, so that a call that it refuses costs no eager run."""
+        actual = tuned()
+        return relative_error(eager(), actual)
 
 
-def _through_wrapper(attempt: Attempt, probe: Probe) -> tuple[Dispatcher, Callable[[], Any]]:
-    subject = attempt.subject
-    dispatcher = Dispatcher(subject.module, subject.name, [Plan(subject.graph, {1: attempt.route})], quiet=True)
-    return dispatcher, functools.partial(dispatcher.call, *subject.graph.sample(probe.tensors))
+def _answers(task: Task, backend: Backend) -> Answers:
+    """They are compared only after the last call, which shows results that a later call overwrote."""
+    run, probes = runner_of(backend, task.spec), task.reference.probes
+    answers = []
+    for probe in (*probes, probes[0]):  # once more, since a first call can differ from later ones
+        if not backend.accepts_shapes(probe.shapes):
+            continue
+        given = list(map(cloned, probe.tensors))
+        try:
+            answers.append((probe, run(given)))
+        except NotCoveredError:
+            continue
+        except Exception as error:
+            if probe.recorded:
+                raise
+            logger.debug("A candidate does not take the shapes %s: %s", probe.shapes, summary(error))
+        if not all(map(same_values, given, probe.tensors)):
+            raise CorrectnessCheckError("it changes its arguments, and eager does not")
+    if not any(probe.recorded for probe, _ in answers):
+        raise NotCoveredError("it accepts none of the recorded shapes")
+    return answers
 
 
-def measure(attempt: Attempt, leaders: dict[int, Attempt], rules: Rules) -> list[int]:
-    """Time `attempt` at every batch size, and return those at which it beat the leader, or there was none."""
-    subject, route = attempt.subject, attempt.route
-    assert route is not None and route.active is not None
-    won, problem = [], "it accepts none of the batch sizes"
-    with alone_on(subject.device):
-        for size, probe in subject.reference.by_batch_size.items():
-            if route.tolerance and probe.shapes not in route.verified:
-                continue
-            dispatcher, call = _through_wrapper(attempt, probe)
-            leader = leaders.get(size)
-            args, kwargs = subject.graph.sample(probe.tensors)
-            calls = [call]
-            calls += [functools.partial(subject.module.forward, *args, **kwargs)] * rules.validate_performance
-            calls += [_through_wrapper(leader, probe)[1]] if leader and leader.route else []
-            own, *others = time_in_turns(calls, rules.profiling, subject.device, subject.terms.deadline)
-            if dispatcher.reasons:
-                problem = dispatcher.last_problem
-                if route.active is None:
-                    raise TuningError(problem)
-                continue
-            eager = others[0] if rules.validate_performance else None
-            _enter(attempt, size, own, eager, rules)
-            if leader and not leader.route:  # it was let go to make room, so its earlier time stands in
-                others.append([leader.trial.latency_ms[size]] * len(own))
-            if leader is None or _overtakes(attempt, leader, size, gain(others[-1], own)[0]):
-                won.append(size)
-    if not attempt.trial.latency_ms:
-        raise TuningError(problem)
-    return won
+def _judge(answers: Answers, tolerance: Tolerance, noise: float) -> CheckResult:
+    """`noise` is the error of a half-precision eager against fp32. A candidate may be twice that far from fp32."""
+    worst = max((tolerance.error(probe.expected, answer) for probe, answer in answers), key=_nan_is_worst)
+    if noise and not worst <= tolerance.limit:
+        against_fp32 = max(tensor_error(probe.exact, answer) for probe, answer in answers)
+        Tolerance(max(tolerance.limit, 2 * noise)).accept(against_fp32)
+    else:
+        tolerance.accept(worst)
+    # While serving there is no fp32 run: twice the noise from it, plus eager's own.
+    serving = attrs.evolve(tolerance, limit=max(tolerance.limit, 3 * noise))
+    portable = serving.limit if tolerance.metric is None else _portable_limit(answers)
+    return CheckResult(worst, frozenset(probe.shapes for probe, _ in answers), serving, portable)
 
 
-def _enter(attempt: Attempt, size: int, own: list[float], eager: list[float] | None, rules: Rules) -> None:
-    attempt.trial.latency_ms[size] = statistics.median(own)
-    attempt.beats_eager[size] = True
-    if eager:
-        speedup, noise = gain(eager, own)
-        attempt.trial.baseline_ms[size] = statistics.median(eager)
-        attempt.beats_eager[size] = speedup >= rules.min_speedup and (speedup > noise or rules.min_speedup < 1)
+def _nan_is_worst(error: float) -> float:
+    return math.inf if math.isnan(error) else error
 
 
-def _overtakes(attempt: Attempt, leader: Attempt, size: int, speedup: float) -> bool:
-    if attempt.beats_eager[size] != leader.beats_eager[size] and 1 / TIE < speedup < TIE:
-        return attempt.beats_eager[size]
-    handicap = leader.candidate.backend.ahead_of_time - attempt.candidate.backend.ahead_of_time
-    return bool(speedup > TIE**handicap)
+def _portable_limit(answers: Answers) -> float:
+    """Twice what was seen, so that other inputs pass too, and a little for a candidate that was exact."""
+    try:
+        return 2 * max(relative_error(probe.expected, answer) for probe, answer in answers) + 1e-5
+    except CorrectnessCheckError:
+        return 0.0

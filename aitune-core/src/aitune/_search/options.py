@@ -17,14 +17,15 @@ from aitune._base.host import checked_device
 from aitune._search.config import SearchConfig
 from aitune._spec.compare import Metric
 
+# Enough for two rounds of compile jobs on a mid-sized model.
 DEFAULT_TIME_BUDGET_S = 300.0
 
 
-def _count(name: str, value: Any) -> int:
+def checked_count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
     return int(value)
 
 
@@ -33,7 +34,7 @@ def _batch_sizes(sizes: Any) -> tuple[int, ...] | None:
         return None
     if isinstance(sizes, str) or not isinstance(sizes, Iterable):
         raise TypeError(f"batch_sizes must be a list of whole numbers, such as [1, 8], not {sizes!r}.")
-    checked = sorted({_count("Each batch size in batch_sizes", size) for size in sizes})
+    checked = sorted({checked_count("Each batch size in batch_sizes", size) for size in sizes})
     if not checked:
         raise ValueError("batch_sizes is empty. Give at least one batch size, or None for the default.")
     return tuple(checked)
@@ -92,7 +93,7 @@ class Options:
 
     def __attrs_post_init__(self) -> None:
         if self.max_num_batches_per_batch_size is not None:
-            _count("max_num_batches_per_batch_size", self.max_num_batches_per_batch_size)
+            checked_count("max_num_batches_per_batch_size", self.max_num_batches_per_batch_size)
         if self.metric is not None and not callable(self.metric):
             raise TypeError(f"metric must be a function of (reference, output), not {self.metric!r}.")
 
@@ -104,6 +105,6 @@ class Options:
         return cls(**keywords)
 
     def start(self) -> SearchConfig:
-        """The terms of a run that starts now."""
+        """The configuration of a run that starts now."""
         deadline = time.monotonic() + (self.time_budget_s or math.inf)
         return SearchConfig(self.tolerance, self.metric, deadline, self.build_timeout_s, self.batch_sizes is not None)

@@ -13,6 +13,7 @@ from attrs.validators import deep_iterable, ge, gt, instance_of, le, min_len
 
 from aitune._base.host import synchronize
 
+# Throughput has stopped rising well before this on any model that is worth tuning.
 MAX_BATCH_SIZE = 1024
 
 

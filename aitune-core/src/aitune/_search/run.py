@@ -1,209 +1,178 @@
-"""A tuning run: record, learn graphs, tune each, and install them all or none."""
+"""A tuning run: record, learn tasks, search for plans, and install them all or none."""
 
 from __future__ import annotations
 
 import contextlib
 import datetime
 import logging
+import math
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from aitune._base.events import Event, emit, phase
 from aitune._base.host import describe_host
+from aitune._base.output import quiet_libraries
+from aitune._base.plugins import install_hint, plugin_manager
 from aitune._base.text import printable, summary
-from aitune._builtin.shared_weights.blocks import Work, follow, for_sharing, grouped
 from aitune._cache import store
-from aitune._capture.datasets import open_dataset
-from aitune._capture.learn import MAX_GRAPHS, Graph, learn_graphs
-from aitune._capture.recorder import ExampleCall, Recorder, copied
+from aitune._capture.learn import learn_tasks
+from aitune._capture.recorder import Batches, Recorder
 from aitune._capture.recording import Recording
+from aitune._capture.task import Task
 from aitune._report.report import GraphReport, ModuleReport, TuningReport
+from aitune._runtime.adapter import EndToEndCase
+from aitune._runtime.install import MAX_GRAPHS, installing
 from aitune._runtime.plan import Plan
 from aitune._runtime.scope import diverted
 from aitune._runtime.wrapper_state import WrapperState
-from aitune._search.driver import Turn, share_of_time, strategy_for
-from aitune._search.end_to_end import rehearse
+from aitune._search.config import Policy
+from aitune._search.driver import Driver, Follow
+from aitune._search.end_to_end import check_method, pipeline_error
+from aitune._search.evaluator import Evaluator
 from aitune._search.options import Options
-from aitune._spec.calls import autocast_state, inference
-from aitune._spec.compare import relative_error
+from aitune._search.search import Search
 from aitune._spec.state import ModuleState, preserved_randomness
-from aitune._spec.tree import flatten
 from aitune.errors import TuningError
 
 logger = logging.getLogger("aitune")
 
+Searches = Mapping[WrapperState, list[Search]]
+
+# Without a limit on batches, a large dataset is read for this long. Ranges reach beyond the samples anyway.
+_RECORD_SECONDS, _RECORD_SHARE = 15.0, 0.1
 # Output capture is process-wide, and two runs would spoil each other's timings.
 _one_run_at_a_time = threading.RLock()
 
 
+def run_tuning(
+    options: Options, find_plans: Callable[[Run], None], func: Callable[..., Any] | None = None
+) -> TuningReport:
+    """The one way to tune. `find_plans` records and searches, and `func` is then checked as a whole.
+
+    If anything fails, every module is left as it was.
+    """
+    with preserved_randomness(), _running(options) as run:
+        with preserved_randomness():  # so that `func` draws the same numbers as when it was recorded
+            find_plans(run)
+        if not options.dry_run:
+            with installing(run.plans_by_wrapper(), run.report):
+                if func:
+                    run.check_whole_call(func)
+    return run.report
+
+
 class Run:
-    """One run's report, time budget and results. It may tune in several rounds."""
+    """One run's report, searches and plans. It may record and search in several rounds."""
 
     def __init__(self, options: Options) -> None:
-        self.options, self.terms = options, options.start()
+        self.options, self.config = options, options.start()
         started = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
         self.report = TuningReport(uuid.uuid4().hex, started)
-        self.tuned: dict[WrapperState, list[Plan]] = {}
+        self.searches: dict[WrapperState, list[Search]] = {}
         self.recorders: list[Recorder] = []
-        self._stateful: set[WrapperState] = set()
+        self._policies: dict[Search, Policy] = {}
+        self._plans: dict[Search, Plan] = {}
 
-    def record(self, func: Callable[..., Any], dataset: Any, intercept: Sequence[WrapperState] = ()) -> Recorder:
-        recorder = Recorder(self.options.device)
+    def record(self, func: Callable[..., Any], batches: Batches, intercept: Sequence[WrapperState] = ()) -> Searches:
+        """Call `func` on the batches, and learn the wrappers that it is the first to reach."""
+        options, recorder = self.options, Recorder(self.options.device)
         self.recorders.append(recorder)
-        with phase("record", spent=self.report.phases):
-            recorder.run(func, open_dataset(dataset), self.options, intercept)
-        return recorder
+        seconds = min(_RECORD_SECONDS, _RECORD_SHARE * (options.time_budget_s or math.inf))
+        sizes = options.batch_sizes or batches.default_sizes()
+        with preserved_randomness(), phase("record", spent=self.report.phases):
+            recorder.run(func, batches, sizes, options.max_num_batches_per_batch_size, seconds, intercept)
+        searches = self.learn({w: r.recording for w, r in recorder.reached.items() if w not in self.searches})
+        for wrapped, reached in recorder.reached.items():
+            if any(search.task.findings.stateful for search in self.searches[wrapped]):
+                reached.state.restore(attributes=True)
+        return searches
 
-    def tune_session(self, recorder: Recorder) -> None:
-        self.tune_planned(self.plan_session(recorder))
+    def learn(self, recordings: Mapping[WrapperState, Recording]) -> Searches:
+        """A search for each graph of each module, entered in the report."""
+        for wrapped, recording in recordings.items():
+            tasks = self._learn_tasks(wrapped, recording)
+            reports = [GraphReport(task.spec.name, str(task.spec.input_spec), task.calls) for task in tasks]
+            self.report.modules.append(
+                ModuleReport(wrapped.name, reports, "" if tasks else "no call could be recorded")
+            )
+            self.searches[wrapped] = []
+            for task, report, strategy in zip(tasks, reports, _strategies(wrapped, tasks), strict=False):
+                policy = strategy.__aitune_policy__(self.options, self.config)
+                search = Search(task, policy.config, report)
+                self.searches[wrapped].append(search)
+                self._policies[search], report.strategy = policy, policy.description
+                self.report.host = self.report.host or describe_host(task.device)
+        return {wrapped: self.searches[wrapped] for wrapped in recordings}
 
-    def plan_session(self, recorder: Recorder) -> list[Work]:
-        """The graphs of the modules that this recorder was the first to reach."""
-        work = self.plan({wrapped: r.recording for wrapped, r in recorder.reached.items() if wrapped not in self.tuned})
-        self._stateful |= {item.wrapped for item in work if item.graph.findings.stateful}
-        for wrapped in self._stateful & recorder.reached.keys():
-            recorder.reached[wrapped].state.restore(attributes=True)
-        return work
+    def _learn_tasks(self, wrapped: WrapperState, recording: Recording) -> list[Task]:
+        state = ModuleState(wrapped.module)
+        try:
+            with diverted(), phase("reference", wrapped.name, spent=self.report.phases):
+                tasks = learn_tasks(wrapped.module, wrapped.name, recording, wrapped.declared)
+        finally:
+            state.restore()
+        if any(task.findings.stateful for task in tasks):
+            state.restore(attributes=True)
+        if recording.dropped or len(tasks) == MAX_GRAPHS:
+            logger.warning(printable(f"{wrapped.name} gets many kinds of call; at most {MAX_GRAPHS} are tuned."))
+        return tasks
 
-    def plan(self, recordings: Mapping[WrapperState, Recording]) -> list[Work]:
-        """Learn each module's graphs, and enter them in the report."""
-        work = []
-        with diverted():
-            for wrapped, recording in recordings.items():
-                graphs = self._learn(wrapped, recording)
-                reports = [GraphReport(g.spec.name, str(g.spec.input_spec), g.calls) for g in graphs]
-                self.report.modules.append(
-                    ModuleReport(wrapped.name, reports, "" if graphs else "no call could be recorded")
-                )
-                self.tuned[wrapped] = []
-                for index, (graph, report) in enumerate(zip(graphs, reports, strict=True)):
-                    strategy = strategy_for(wrapped, graph, index, len(graphs))
-                    report.strategy = strategy.describe()
-                    work.append(Work(wrapped, graph, strategy, report))
-                    self.report.host = self.report.host or describe_host(graph.device)
-        return work
+    def search(self, searches: Searches, groups: Sequence[list[Search]] = (), follow: Follow | None = None) -> None:
+        """Find their plans. Where they come in `groups`, `follow` may give each the plan of its group's first."""
+        groups = groups or [[search] for own in searches.values() for search in own]
+        self._plans |= Driver(self.options, self._policies).find_plans(groups, follow)
+        for wrapped, own in searches.items():
+            if wrapped.is_step and wrapped.adapter and own:
+                self._check_method(own, wrapped.adapter.end_to_end_cases())
 
-    def tune_planned(self, work: Sequence[Work], share: bool = False) -> None:
-        """Tune the graphs, those that took longest first. With `share`, identical blocks are compiled once."""
-        groups = grouped(work) if share and len(work) > 1 else [[item] for item in work]
-        groups.sort(key=lambda group: -sum(item.graph.seconds for item in group))
-        with diverted(), contextlib.ExitStack() as stack:
-            turns = [stack.enter_context(self._turn(group[0], shared=len(group) > 1)) for group in groups]
-            for done, ((leader, *others), turn) in enumerate(zip(groups, turns, strict=True), 1):
-                later = sum(not group[0].graph.findings.skip_reason for group in groups[done:]) + bool(others)
-                tuned = turn.take(share_of_time(self.terms, later), turns[done:])
-                self.tuned[leader.wrapped].append(tuned)
-                for item in others:
-                    shared = follow(item, leader, tuned, self.options, self.terms)
-                    self.tuned[item.wrapped].append(shared or self._turn(item).take(share_of_time(self.terms, later)))
-            for wrapped in dict.fromkeys(item.wrapped for item in work if item.wrapped.is_step):
-                own = [item for item in work if item.wrapped is wrapped]
-                self.tuned[wrapped], error = rehearse(own, self.tuned[wrapped], self.terms)
-                self.report.end_to_end_error = error if error is not None else self.report.end_to_end_error
+    def _check_method(self, searches: list[Search], cases: Sequence[EndToEndCase]) -> None:
+        errors: list[float] = []
+        for search in searches:
+            with diverted():
+                self._plans[search], own = check_method(search, self._plans[search], cases, self.config.deadline)
+            errors += own
+        self.report.end_to_end_error = max(errors, default=self.report.end_to_end_error)
 
-    def _turn(self, work: Work, shared: bool = False) -> Turn:
-        return Turn(work, self.options, for_sharing(self.terms, work.graph.device) if shared else self.terms)
+    def plans_by_wrapper(self) -> dict[WrapperState, list[Plan]]:
+        return {w: [self._plans[s] for s in own if s in self._plans] for w, own in self.searches.items()}
 
     def winners(self) -> list[WrapperState]:
         """The modules for which some candidate was selected."""
-        return [wrapped for wrapped, graphs in self.tuned.items() if any(graph.live_variants() for graph in graphs)]
+        return [w for w, plans in self.plans_by_wrapper().items() if any(plan.live_variants() for plan in plans)]
 
-    def _learn(self, wrapped: WrapperState, recording: Recording) -> list[Graph]:
-        state = ModuleState(wrapped.module)
-        try:
-            with phase("reference", wrapped.name, spent=self.report.phases):
-                graphs = learn_graphs(wrapped.module, recording, wrapped.declared)
-        finally:
-            state.restore()
-        if any(graph.findings.stateful for graph in graphs):
-            state.restore(attributes=True)
-        if recording.dropped or len(graphs) == MAX_GRAPHS:
-            logger.warning(printable(f"{wrapped.name} gets many kinds of call; at most {MAX_GRAPHS} are tuned."))
-        return graphs
-
-    def install(self) -> None:
-        """Hand each module its graphs. Those of an earlier run stay where this one saw no such calls."""
-        for wrapped, graphs in self.tuned.items():
-            graphs = sorted(graphs, key=lambda graph: graph.spec.name)
-            kinds = [_kind(graph) for graph in graphs if graph.routes]
-            earlier = [old for old in wrapped.dispatcher.graphs if old.live_variants() and _kind(old) not in kinds]
-            contested, left = [g for g in graphs if g.routes], [g for g in graphs if not g.routes]
-            wrapped.install([*contested, *earlier[: MAX_GRAPHS - len(graphs)], *left], self.report)
-
-    def check_end_to_end(self, func: Callable[..., Any], example: ExampleCall | None) -> None:
-        """Errors add up over a pipeline, so run it once on the tuned code and compare."""
-        errors = [trial.error for _, graph in self.report.graphs() for trial in graph.selected]
-        if example is None or not errors or None in errors or self.report.end_to_end_error is not None:
+    def check_whole_call(self, func: Callable[..., Any]) -> None:
+        example, report = self.recorders[-1].example, self.report
+        errors = [trial.error for _, graph in report.graphs() for trial in graph.selected]
+        if example is None or not errors or None in errors or report.end_to_end_error is not None:
             return
         if example.result is None:
-            self.report.end_to_end_error = max(error or 0.0 for error in errors)
-        elif expected := _numbers(example.result):
-            owner = getattr(func, "__self__", func)
-            states = [
-                ModuleState(m)
-                for m in (owner, *(wrapped.module for wrapped in self.tuned))
-                if isinstance(m, torch.nn.Module)
-            ]
-            try:
-                args, kwargs = copied(example.call)
-                with inference(autocast_state()):
-                    error = relative_error(expected, _numbers(func(*args, **kwargs)))
-                # Through an old reference, the function has only met the original again.
-                if any(wrapped.dispatcher.tuned or wrapped.dispatcher.reasons for wrapped in self.tuned):
-                    self.report.end_to_end_error = error
-            except Exception as failure:
-                logger.info("No end-to-end error: %s", summary(failure))
-            finally:
-                for state in states:
-                    state.restore()
-                for wrapped in self.tuned:
-                    wrapped.install(wrapped.dispatcher.graphs, self.report)  # so that the counts start at zero
+            report.end_to_end_error = max(error or 0.0 for error in errors)
+        else:
+            evaluator = Evaluator(self.config, torch.device(report.host["device"]))
+            report.end_to_end_error = pipeline_error(evaluator, func, example, self.searches)
 
 
-def obstructed(work: Sequence[Work]) -> set[WrapperState]:
-    """The modules that have an skip_reason in every graph. Not one that only needs `.eval()`: its warning says so."""
-    hopeful = {item.wrapped for item in work if item.wrapped.is_step or not item.graph.findings.skip_reason}
-    training = {item.wrapped for item in work if item.graph.findings.stateful and item.graph.spec.training}
-    return {item.wrapped for item in work} - hopeful - training
-
-
-def unbuildable(work: Sequence[Work]) -> set[WrapperState]:
-    """The modules for which every candidate failed. A slow or inaccurate one is no reason to try their parts."""
-    statuses: dict[WrapperState, set[str]] = {}
-    for item in work:
-        statuses.setdefault(item.wrapped, set()).update(trial.status for trial in item.report.trials)
-    return {wrapped for wrapped, seen in statuses.items() if seen - {"skipped"} == {"failed"} and not wrapped.is_step}
-
-
-def _kind(graph: Plan) -> Any:
-    spec = graph.spec
-    return (
-        spec.input_spec.tree,
-        [(t.dtype, t.device, t.shape) for t in spec.input_spec.tensors],
-        spec.training,
-        spec.autocast,
-    )
-
-
-def _numbers(result: Any) -> list[torch.Tensor]:
-    """The floating tensors and arrays in a result."""
-    if isinstance(result, np.ndarray):
-        return [torch.from_numpy(result.copy())] if result.dtype.kind == "f" else []
-    if isinstance(result, (list, tuple, Mapping)):
-        return [t for part in (result.values() if isinstance(result, Mapping) else result) for t in _numbers(part)]
-    return [tensor for tensor in flatten(result)[0] if tensor.is_floating_point()]
+def _strategies(wrapped: WrapperState, tasks: Sequence[Task]) -> Sequence[Any]:
+    if wrapped.strategies is not None:
+        if len(wrapped.strategies) < len(tasks):
+            given = len(wrapped.strategies)
+            raise ValueError(f"{wrapped.name} has {len(tasks)} graphs, but strategies has {given}. Give one for each.")
+        return wrapped.strategies
+    select = plugin_manager().hook.aitune_select_strategy
+    strategies = [wrapped.strategy or select(module=t.module, graph_spec=t.spec, device=t.device) for t in tasks]
+    if None in strategies:
+        raise TuningError(f"No strategy is installed. {install_hint('aitune-strategies')}")
+    return strategies
 
 
 @contextlib.contextmanager
-def tuning_run(options: Options) -> Iterator[Run]:
-    """Open a run. If the block fails, every module is left as it was."""
-    with _one_run_at_a_time, _external_logging(not options.disable_external_logging):
+def _running(options: Options) -> Iterator[Run]:
+    with _one_run_at_a_time, quiet_libraries() if options.disable_external_logging else contextlib.nullcontext():
         run, start = Run(options), time.monotonic()
         emit(Event("run_started", report=run.report))
         try:
@@ -220,42 +189,3 @@ def tuning_run(options: Options) -> Iterator[Run]:
                     recorder.undo_moves()
             run.report.seconds = time.monotonic() - start
             emit(Event("run_finished", seconds=run.report.seconds, report=run.report))
-
-
-@contextlib.contextmanager
-def _external_logging(enabled: bool) -> Iterator[None]:
-    """Unless `enabled`, other libraries log errors only."""
-    named = logging.root.manager.loggerDict.items()
-    others = (
-        [] if enabled else [x for name, x in named if isinstance(x, logging.Logger) and name.split(".")[0] != "aitune"]
-    )
-    levels = {other: other.level for other in others}
-    for other in others:
-        other.setLevel(max(other.level, logging.ERROR))
-    try:
-        yield
-    finally:
-        for other, level in levels.items():
-            other.setLevel(level)
-
-
-def tune_function(
-    func: Callable[..., Any], dataset: Any, options: Options, intercept: Sequence[WrapperState] = ()
-) -> TuningReport:
-    if not callable(func):
-        raise TypeError(f"func must be callable, such as the wrapped module, not a {type(func).__name__}.")
-    with preserved_randomness():
-        batches = open_dataset(dataset)
-        with tuning_run(options) as run:
-            with preserved_randomness():
-                recorder = run.record(func, batches, intercept)
-                if not recorder.reached:
-                    raise TuningError(
-                        "No samples were recorded: func reached no wrapped module. Call what ait.Module returned "
-                        "(model = ait.Module(model)); calls through the old reference are not recorded."
-                    )
-                run.tune_session(recorder)
-            if not options.dry_run:
-                run.install()
-                run.check_end_to_end(func, recorder.example)
-    return run.report

@@ -6,124 +6,129 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from typing import TYPE_CHECKING
 
 from aitune._backend.backend import Backend
 from aitune._backend.job import Outcome
 from aitune._backend.job_pool import JobPool, capacity
+from aitune._backend.recipe import Recipe
 from aitune._backend.sharing import sharing_copies
 from aitune._base.events import phase
-from aitune._builtin.precision import Precision
-from aitune._search.phases import Attempt
+from aitune._search.progress import Stage
 from aitune._spec.calls import inference
+
+if TYPE_CHECKING:
+    from aitune._search.search import Search
 
 # Left for loading, verifying and measuring what the jobs produce.
 _RESERVE_S, _RESERVE_SHARE = 10.0, 0.1
-# Of the time that is left when a graph's own jobs end. The rest is for its stand-bys.
+# Of the time that is left when a graph's own jobs end. The rest is for its fallbacks.
 _WAIT_FOR_OTHERS = 0.5
 
-Upcoming = Callable[[], Sequence[Attempt]]
-"""The candidates of a graph whose turn is still to come."""
-_Started = list[tuple[Attempt, Future[Outcome]]]
+Upcoming = tuple["Search", Callable[[], Sequence[Recipe]]]
+"""A search whose turn is still to come, and a way to get its recipes."""
+_Started = list[tuple["Search", Recipe, Future[Outcome]]]
 
 
-def ready_to_build(attempts: Sequence[Attempt], ahead: bool, upcoming: Sequence[Upcoming] = ()) -> Iterator[Attempt]:
-    """Each attempt once its jobs are done, or once it has ended. The caller finishes one before asking for the next.
-
-    With `ahead`, a candidate that has jobs takes those of later candidates along, and of `upcoming` graphs too.
-    """
-    for index, attempt in enumerate(attempts):
-        if not attempt.prepared and not _ruled_out(attempt, attempts[:index]):
-            prepare(attempt, attempts if ahead else (), upcoming)
-        elif not attempt.ended and not attempt.trial.seconds.get("compile"):
-            _ruled_out(attempt, attempts[:index])  # prepared ahead, but its build in this process is still to come
-        yield attempt
+def benchmark_all(search: Search, backends: Sequence[Backend] | None) -> dict[int, Recipe]:
+    """Evaluate every candidate. Returns the fastest at each batch size."""
+    recipes, search.best = search.add_candidates(backends), {}
+    for recipe in _prepared(search, recipes, ahead=True):
+        search.evaluate(recipe)
+        search.release(set(recipes) - set(search.best.values()))
+    return search.best
 
 
-def prepare(attempt: Attempt, rivals: Sequence[Attempt] = (), upcoming: Sequence[Upcoming] = ()) -> None:
-    """Run `attempt`'s jobs, if it has any. Meanwhile this process is free to export for others."""
-    subject, terms = attempt.subject, attempt.subject.terms
-    deadline = terms.deadline - min(_RESERVE_S, _RESERVE_SHARE * terms.seconds_left())
-    with JobPool(deadline, terms.build_timeout_s) as pool:
+def evaluate_in_turn(search: Search, backends: Sequence[Backend] | None) -> Iterator[Recipe]:
+    """Evaluate one candidate at a time, for as long as the caller asks."""
+    for recipe in _prepared(search, search.add_candidates(backends), ahead=False):
+        search.best = {}
+        search.evaluate(recipe)
+        yield recipe
+        search.release([recipe])
+
+
+def _prepared(search: Search, recipes: Sequence[Recipe], ahead: bool) -> Iterator[Recipe]:
+    """Each recipe once its jobs are done, or once it has ended. With `ahead`, later ones' jobs run beside its own."""
+    for index, recipe in enumerate(recipes):
+        progress = search.progress[recipe]
+        # One that was prepared ahead is still pruned, unless a job has done its work already.
+        is_open = progress.stage is not Stage.ENDED and not progress.trial.seconds.get("compile")
+        if is_open and (reason := _why_pruned(search, recipe, recipes[:index])):
+            search.end(recipe, "skipped", reason)
+        elif progress.stage is Stage.WAITING:
+            run_compile_jobs(search, recipe, recipes if ahead else None)
+        yield recipe
+
+
+def run_compile_jobs(search: Search, recipe: Recipe, rivals: Sequence[Recipe] | None = None) -> None:
+    """Prepare `recipe` and run its jobs. Meanwhile this process exports `rivals`, and then those of later graphs."""
+    task, config = search.task, search.config
+    deadline = config.deadline - min(_RESERVE_S, _RESERVE_SHARE * config.seconds_left())
+    with JobPool(deadline, config.build_timeout_s) as pool:
 
         def spare_cores() -> bool:
-            return pool.unfinished < capacity() and not all(future.done() for _, future in own)
+            return pool.unfinished < capacity() and not all(future.done() for *_, future in own)
 
         others: _Started = []
         with sharing_copies():
-            if not (own := _start(pool, attempt)):
+            if not (own := _start(pool, search, recipe)):
                 return
-            own += _start_due(pool, rivals, lambda: pool.unfinished < 2 * capacity())
-            for candidates in upcoming:
-                others += _start_due(pool, candidates(), spare_cores) if spare_cores() else []
-        with phase("compile", subject.name, subject.graph.name, _names(own)):
+            if rivals is not None:
+                own += _start_due(pool, search, rivals, lambda: pool.unfinished < 2 * capacity())
+                for later, recipes in search.upcoming:
+                    if spare_cores():
+                        others += _start_due(pool, later, recipes(), spare_cores)
+        names = dict.fromkeys(search.progress[started].trial.candidate for _, started, _ in own)
+        with phase("compile", task.name, task.spec.name, "; ".join(names)):
             _finish(pool, own)
-            _finish(pool, others, time.monotonic() + _WAIT_FOR_OTHERS * terms.seconds_left())
+            _finish(pool, others, time.monotonic() + _WAIT_FOR_OTHERS * config.seconds_left())
 
 
-def _start(pool: JobPool, attempt: Attempt) -> _Started:
-    with inference(attempt.subject.graph.autocast):
-        return [(attempt, pool.start(job)) for job in attempt.prepare()]
+def _start(pool: JobPool, search: Search, recipe: Recipe) -> _Started:
+    with inference(search.task.spec.autocast):
+        return [(search, recipe, pool.start(job)) for job in search.prepare(recipe)]
 
 
-def _start_due(pool: JobPool, attempts: Sequence[Attempt], has_room: Callable[[], bool]) -> _Started:
+def _start_due(pool: JobPool, search: Search, recipes: Sequence[Recipe], has_room: Callable[[], bool]) -> _Started:
+    """Start those that will be needed whatever becomes of the candidates before them."""
     started: _Started = []
-    for index, attempt in enumerate(attempts):
-        if has_room() and _is_due(attempt, attempts[:index]):
-            started += _start(pool, attempt)
+    for index, recipe in enumerate(recipes):
+        earlier = recipes[:index]
+        is_needed = all(search.progress[other].stage is Stage.ENDED for other in _same_group(recipe, earlier))
+        is_waiting = search.progress[recipe].stage is Stage.WAITING
+        if is_needed and is_waiting and has_room() and not _why_pruned(search, recipe, earlier):
+            started += _start(pool, search, recipe)
     return started
 
 
 def _finish(pool: JobPool, started: _Started, deadline: float = math.inf) -> None:
-    for (attempt, _), outcome in zip(started, pool.outcomes([future for _, future in started], deadline), strict=True):
-        attempt.trial.seconds["compile"] = attempt.trial.seconds.get("compile", 0.0) + outcome.seconds
-        if outcome.error and not attempt.ended:
-            attempt.fail(outcome.error)
+    outcomes = pool.outcomes([future for *_, future in started], deadline)
+    for (search, recipe, _), outcome in zip(started, outcomes, strict=True):
+        progress = search.progress[recipe]
+        seconds = progress.trial.seconds
+        search.update(recipe, seconds={**seconds, "compile": seconds.get("compile", 0.0) + outcome.seconds})
+        if outcome.error and progress.stage is not Stage.ENDED:
+            search.fail(recipe, outcome.error)
 
 
-def _names(started: _Started) -> str:
-    return "; ".join(dict.fromkeys(attempt.trial.candidate for attempt, _ in started))
+def _same_group(recipe: Recipe, others: Sequence[Recipe]) -> list[Recipe]:
+    return [other for other in others if recipe.group and other.group == recipe.group]
 
 
-def _short_of_time(attempt: Attempt) -> bool:
-    return attempt.subject.terms.seconds_left() <= attempt.candidate.min_seconds
-
-
-def _mates(attempt: Attempt, earlier: Sequence[Attempt]) -> list[Attempt]:
-    return [other for other in earlier if attempt.candidate.group and other.candidate.group == attempt.candidate.group]
-
-
-def _precisions(backend: Backend | None) -> list[str]:
-    """The lower precisions anywhere in a stack of wrappers."""
-    if backend is None:
-        return []
-    own = [step.describe() for step in getattr(backend, "transforms", ()) if isinstance(step, Precision)]
-    inner = getattr(backend, "backend", None)
-    return own + _precisions(inner if isinstance(inner, Backend) else None)
-
-
-def _doomed_by(attempt: Attempt, earlier: Sequence[Attempt]) -> Attempt | None:
-    """A mate that was inaccurate at the same precision. Its stand-by would spend a build to round alike.
-
-    If another candidate was correct at that precision, the fault may be the mate's own, so it takes two.
-    """
-    lowered = _precisions(attempt.candidate.backend)
-    alike = [other for other in earlier if lowered and _precisions(other.candidate.backend) == lowered]
-    inaccurate = [other for other in _mates(attempt, alike) if other.trial.status == "inaccurate"]
-    forgiven = 1 if any(other.correct for other in alike) else 0
-    return inaccurate[0] if len(inaccurate) > forgiven else None
-
-
-def _ruled_out(attempt: Attempt, earlier: Sequence[Attempt]) -> bool:
-    if mate := next((other for other in _mates(attempt, earlier) if other.correct), None):
-        attempt.end("skipped", f"stand-by for {mate.trial.candidate}")
-    elif mate := _doomed_by(attempt, earlier):
-        attempt.end("skipped", f"its precision was too low for {mate.trial.candidate}")
-    elif _short_of_time(attempt):
-        attempt.end("skipped", "too little of time_budget_s is left")
-    return attempt.ended
-
-
-def _is_due(attempt: Attempt, earlier: Sequence[Attempt]) -> bool:
-    """Whether it will be needed whatever becomes of the candidates before it."""
-    needed = all(other.ended for other in _mates(attempt, earlier))
-    return needed and not (attempt.prepared or attempt.ended or _short_of_time(attempt) or _doomed_by(attempt, earlier))
+def _why_pruned(search: Search, recipe: Recipe, earlier: Sequence[Recipe]) -> str:
+    """Why `recipe` is not worth a build, if it is not."""
+    progress = search.progress
+    for other in _same_group(recipe, earlier):
+        if progress[other].stage is Stage.CORRECT:
+            return f"not needed, as a fallback for {progress[other].trial.candidate}"
+    # It would round like one of its group that was inaccurate. If another candidate was correct at that
+    # precision, the fault may be that one's own, so it takes two.
+    alike = [other for other in earlier if recipe.precisions and other.precisions == recipe.precisions]
+    inaccurate = [other for other in _same_group(recipe, alike) if progress[other].trial.status == "inaccurate"]
+    forgiven = 1 if any(progress[other].stage is Stage.CORRECT for other in alike) else 0
+    if len(inaccurate) > forgiven:
+        return f"its precision was too low for {progress[inaccurate[0]].trial.candidate}"
+    if search.config.seconds_left() <= recipe.min_seconds:
+        return "too little of time_budget_s is left"
+    return ""

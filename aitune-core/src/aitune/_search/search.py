@@ -1,243 +1,293 @@
-"""`Contest`: all that a strategy needs to try candidates for one graph and name a winner."""
+"""`Search`: takes each recipe for one task from build to measured, and makes a plan of the winners."""
 
 from __future__ import annotations
 
-import contextvars
+import contextlib
 import functools
 import logging
-import weakref
-from collections.abc import Iterable, Iterator, Sequence
+import shutil
+import statistics
+import traceback
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
-import torch
 
-from aitune._backend.backend import Backend, Candidate, Target
+from aitune._backend.backend import Backend
+from aitune._backend.export import forget_export
+from aitune._backend.job import Job
+from aitune._backend.recipe import Recipe
+from aitune._backend.registry import build_backend, module_for, unbuilt_copy
 from aitune._base.events import Event, emit, phase
 from aitune._base.host import release_memory
-from aitune._base.text import printable
-from aitune._builtin.strategy.compat import ByBatchSize, Original
-from aitune._cache.fingerprint import graph_key
-from aitune._capture.reference import Reference
+from aitune._base.oom import is_out_of_memory
+from aitune._base.output import control_output
+from aitune._base.text import printable, slug
+from aitune._cache.fingerprint import digest, graph_key, key_of
+from aitune._cache.store import graph_folder
+from aitune._capture.task import Task
 from aitune._report.report import GraphReport
-from aitune._report.trial import Trial
+from aitune._report.trial import Status, Trial
 from aitune._runtime.plan import Plan, Variant
-from aitune._search.candidates import checked_backends, collect_offers
-from aitune._search.config import Rules, SearchConfig
-from aitune._search.evaluator import Result, measure, result_of
-from aitune._search.phases import Attempt, Subject
-from aitune._search.schedule import Upcoming, prepare, ready_to_build
-from aitune._spec.graph import GraphSpec, Sample
-from aitune._spec.state import ModuleState
+from aitune._search.candidates import recipes_for
+from aitune._search.config import SearchConfig
+from aitune._search.evaluator import Evaluator, Measurement
+from aitune._search.memory import MemoryMeter
+from aitune._search.phases import held_to, time_limit
+from aitune._search.progress import Progress, Stage, status_after
+from aitune._search.ranking import beats_eager, overtakes
+from aitune._search.schedule import Upcoming, run_compile_jobs
+from aitune._search.timing import gain
+from aitune._spec.attributes import hooked_child
+from aitune._spec.state import preserved_state
+from aitune.errors import BackendUnavailableError, CorrectnessCheckError, NotCoveredError, TuningError
 
 logger = logging.getLogger("aitune")
-
-current_contest: contextvars.ContextVar[Contest | None] = contextvars.ContextVar("contest", default=None)
-
-# A backend that a strategy built for itself may have been chosen for other reasons than speed.
-_CLEARLY_SLOWER, _CLEARLY_SLOWER_MS = 1.1, 0.1
-# The routes of such backends, by the backend's id.
-_adopted: weakref.WeakValueDictionary[int, Variant] = weakref.WeakValueDictionary()
 
 NOTHING_CORRECT = "no candidate was built and found correct"
 
 
-class Contest:
-    """Builds, verifies and measures candidates for one graph. A strategy gets it from `self.contest()`."""
+class Search:
+    """All that changes while one graph is tuned. As a context, it frees what it built and holds when it ends."""
 
-    def __init__(
-        self,
-        module: torch.nn.Module,
-        name: str,
-        graph: GraphSpec,
-        data: list[Sample],
-        device: torch.device,
-        folder: Path,
-        terms: SearchConfig | None = None,
-        key: str | None = None,
-        report: GraphReport | None = None,
-    ) -> None:
-        self._module, self._name, self._graph, self._data = module, name, graph, data
-        self._device, self._folder, self._key = torch.device(device), Path(folder).absolute(), key
-        self._terms, self._rules = terms or SearchConfig(), Rules()
-        self._report = report or GraphReport(graph.name)
-        self._sizes = list(graph.batch_sizes)
-        self._attempts: list[Attempt] = []
+    def __init__(self, task: Task, config: SearchConfig, report: GraphReport | None = None) -> None:
+        self.task, self.config, self.report = task, config, report or GraphReport(task.spec.name)
+        self.progress: dict[Recipe, Progress] = {}
+        self.best: dict[int, Recipe] = {}  # by batch size, of those that are being compared
+        self.upcoming: Sequence[Upcoming] = ()
         self._declined: list[Trial] = []
-        self._early: tuple[Sequence[Backend] | None, list[Attempt]] | None = None
-        self._upcoming: Sequence[Upcoming] = ()
-        self._awarded: tuple[Backend, Plan] | None = None
+        self._early: tuple[Sequence[Backend] | None, list[Recipe]] | None = None
+        self._resources = contextlib.ExitStack()
+
+    def __enter__(self) -> Search:
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self.progress, self.best, self.upcoming, self._early = {}, {}, (), None
+        self.task = attrs.evolve(self.task, cache_key="")  # a copy, without eager's answers
+        forget_export(self.task.spec)
+        self._resources.__exit__(*failure)
+
+    def open(self, cache_dir: Path | None, key: str = "") -> None:
+        """Give the task its folder in the cache, and hold that until the end."""
+        if not self.task.cache_key:
+            key = key or self._graph_key
+            folder = self._resources.enter_context(graph_folder(self.task.name, key, cache_dir))
+            self.task = attrs.evolve(self.task, folder=folder, cache_key=key)
 
     @functools.cached_property
-    def _subject(self) -> Subject:
-        module, graph = self._module, self._graph
-        key = self._key or graph_key(module, graph, self._data, self._device, "")
-        with phase("reference", self._name, graph.name):
-            state = ModuleState(module)
-            reference = Reference(module, graph, self._data, self._sizes)
-            volatile = frozenset(state.written())
-        return Subject(module, self._name, graph, self._device, self._folder, key, self._terms, reference, volatile)
+    def _graph_key(self) -> str:
+        task = self.task
+        return graph_key(task.module, task.spec, task.samples, task.device, task.findings.digest)
 
-    def race(self, backends: Sequence[Backend] | None = None) -> list[Result]:
-        """Try all of `backends`, or all that the plugins offer. Returns the fastest result at each batch size."""
-        leaders: dict[int, Attempt] = {}
-        early, self._early = self._early, None
-        attempts = early[1] if early and early[0] is backends else self._candidates(backends)
-        self._attempts += attempts
-        for attempt in ready_to_build(attempts, ahead=True, upcoming=self._upcoming):
-            leaders.update(dict.fromkeys(self._finish(attempt, leaders), attempt))
-            self._release([other for other in attempts if other not in leaders.values()])
-        return [result_of(attempt, size) for size, attempt in sorted(leaders.items())]
+    @property
+    def evaluator(self) -> Evaluator:
+        return Evaluator(self.config, self.task.device)
 
-    def in_turn(self, backends: Sequence[Backend] | None = None) -> Iterator[list[Result]]:
-        """Try one at a time, for as long as the caller asks. Yields each one's results: none if it failed."""
-        self._attempts += (attempts := self._candidates(backends))
-        for attempt in attempts:
-            attempt.update(status="skipped", reason="an earlier candidate was selected")
-        for attempt in ready_to_build(attempts, ahead=False):
-            self._finish(attempt, {})
-            yield [result_of(attempt, size) for size in attempt.trial.latency_ms if attempt.correct]
-            self._release([attempt])
+    def add_candidates(self, backends: Sequence[Backend] | None, early: bool = False) -> list[Recipe]:
+        """Enter `backends`, or all that the plugins offer. Those entered `early` are handed out again in their turn."""
+        known, self._early = self._early, None
+        if known and known[0] is backends:
+            recipes = known[1]
+        else:
+            recipes, declined = recipes_for(self.task, self.config, backends)
+            self._declined = declined or self._declined
+            for recipe in recipes:
+                self.add(recipe)
+        if early:
+            self._early = backends, recipes
+        return recipes
 
-    def raise_failure(self) -> None:
-        """Raise what ended the last candidate that failed, if one did."""
-        for attempt in reversed(self._attempts):
-            if attempt.error:
-                raise attempt.error
+    def add(self, recipe: Recipe) -> Progress:
+        task, stack = self.task, recipe.stack()
+        _ = task.reference  # now, so that a failure of eager's is no candidate's
+        tolerance, name = self.config.tolerance_for(stack if recipe.named else None), str(stack.describe())
+        own_key = key_of(stack, tolerance)
+        # A strategy may have widened the axes since the graph was keyed, and some builds hold their ranges.
+        key = digest(task.cache_key or self._graph_key, list(task.spec.axes.values()), own_key or len(self.progress))
+        trial = Trial(name, "skipped", "an earlier candidate was selected")
+        self.progress[recipe] = Progress(trial, tolerance, task.folder / f"{slug(name)}-{key[:12]}", bool(own_key))
+        return self.progress[recipe]
 
-    def award(self, results: Iterable[Result]) -> Backend:
-        """Each result's candidate serves its batch size, if it beat eager there. The original serves the rest."""
-        winners = {result.batch_size: result._attempt for result in results if result.beats_eager}
-        self._release([attempt for attempt in self._attempts if attempt not in winners.values()])
-        for attempt in dict.fromkeys(winners.values()):
-            if attempt.route is None:  # let go earlier, when it led nowhere or its memory was needed
-                self._build_again(attempt)
-        winners = {size: attempt for size, attempt in winners.items() if attempt.route}
-        for attempt in (attempt for attempt in self._attempts if attempt.correct):
-            serves = sorted(size for size, winner in winners.items() if winner is attempt)
-            reason = self._standing(attempt, serves, winners)
-            attempt.update(status="selected" if serves else "slower", serves=serves, reason=reason)
-        routes = {
-            size: winners[size].route if size in winners else None for size in self._subject.reference.by_batch_size
-        }
-        return self._conclude(routes)
+    def update(self, recipe: Recipe, **changes: Any) -> None:
+        self.progress[recipe].trial = attrs.evolve(self.progress[recipe].trial, **changes)
 
-    def award_overall(self, best: Result | None) -> Backend:
-        """`best`'s candidate serves wherever it beat eager, and the report names its batch size and latency."""
-        if best is None:
-            return self.award([])
-        eager_ms = best.trial.baseline_ms.get(best.batch_size, best.latency_ms)
-        self._report.batch_size = best.batch_size
-        self._report.latency_ms = best.latency_ms if best.beats_eager else eager_ms
-        return self.award(result_of(best._attempt, size) for size in best.trial.latency_ms)
+    def end(self, recipe: Recipe, status: Status, reason: str) -> None:
+        self.update(recipe, status=status, reason=reason)
+        progress = self.progress[recipe]
+        progress.stage, progress.backend, progress.variant = Stage.ENDED, None, None
 
-    def _before_its_turn(self, backends: Sequence[Backend] | None) -> list[Attempt]:
-        """The attempts that `race(backends)` will take over, so that their jobs can run now."""
-        self._early = self._early or (backends, self._candidates(backends))
-        return self._early[1]
+    def fail(self, recipe: Recipe, error: BaseException) -> None:
+        traceback.clear_frames(error.__traceback__)  # they hold the candidate's weights
+        self.progress[recipe].error = error
+        if isinstance(error, CorrectnessCheckError):
+            self.update(recipe, error=error.error)
+        self.end(recipe, *status_after(error))
 
-    def _take_turn(self, terms: SearchConfig, upcoming: Sequence[Upcoming]) -> None:
-        self._terms, self._upcoming = terms, upcoming
-        if "_subject" in vars(self):
-            self._subject.terms = terms
+    @contextlib.contextmanager
+    def _phase(self, recipe: Recipe, name: str, timeout_s: float | None = None) -> Iterator[None]:
+        """Its output goes to the log, and its failure costs only this candidate."""
+        progress = self.progress[recipe]
+        log = progress.folder / "build.log"
+        self.update(recipe, log_file=str(log))
+        with (
+            phase(name, self.task.name, self.task.spec.name, progress.trial.candidate, progress.trial.seconds),
+            control_output(log),
+            held_to(progress.tolerance),
+        ):
+            try:
+                with time_limit(timeout_s):
+                    yield
+            except (Exception, SystemExit) as error:
+                traceback.print_exc()
+                self.fail(recipe, error)
 
-    def _candidates(self, backends: Sequence[Backend] | None, built: bool = False) -> list[Attempt]:
-        named = checked_backends(backends)
-        if named is None:
-            offers = collect_offers(
-                Target(self._module, self._graph, self._device, self._terms.tolerance_for(None).limit)
-            )
-            self._declined = offers.declined
-        candidates = offers.candidates if named is None else list(map(Candidate, named))
-        if (rewrite := self._terms.rewrite) and not built:
-            candidates = [attrs.evolve(candidate, backend=rewrite(candidate.backend)) for candidate in candidates]
-        start = len(self._attempts)
-        return [Attempt(self._subject, c, bool(named), start + i) for i, c in enumerate(candidates)]
+    def prepare(self, recipe: Recipe) -> list[Job]:
+        """Export it, and return the jobs that have to run before its build."""
+        task, progress, jobs = self.task, self.progress[recipe], []
+        if not progress.reusable:
+            shutil.rmtree(progress.folder, ignore_errors=True)
+        backend = unbuilt_copy(recipe.stack())
+        progress.stage, progress.backend, progress.error = Stage.PREPARED, backend, None
+        if reason := backend.why_unavailable(task.device):
+            self.fail(recipe, BackendUnavailableError(reason))
+        elif not backend.runs_module and (child := hooked_child(task.module)):
+            self.fail(recipe, BackendUnavailableError(f"it would not run the forward hook on {child!r}"))
+        elif type(backend).compile_jobs is not Backend.compile_jobs:
+            with self._phase(recipe, "prepare", self.config.build_timeout_s):
+                module, data = module_for(backend, task.module), task.reference.samples()
+                jobs = backend.compile_jobs(module, task.spec, data, task.device, progress.folder)
+        return jobs
 
-    def _build_again(self, attempt: Attempt) -> None:
-        prepare(attempt)
-        if not attempt.ended:
-            attempt.build(self._rules.check_correctness)
+    def build(self, recipe: Recipe) -> Variant | None:
+        """Build and verify a prepared recipe."""
+        task, progress = self.task, self.progress[recipe]
+        if progress.backend is None:
+            return None
+        meter = MemoryMeter(task.device)
+        with preserved_state([task.module]):
+            with self._phase(recipe, "build", self.config.build_timeout_s):
+                data = task.reference.samples()
+                # In no local variable, which the traceback of a failure would keep alive.
+                progress.backend = build_backend(
+                    progress.backend, task.module, task.spec, data, task.device, progress.folder
+                )
+                self.update(recipe, candidate=str(progress.backend.describe()), notes=progress.backend.report_notes())
+            if progress.stage is not Stage.ENDED:
+                self.verify(recipe)
+                self.update(recipe, peak_memory_bytes=meter.peak())
+        return progress.variant
 
-    def _finish(self, attempt: Attempt, leaders: dict[int, Attempt]) -> list[int]:
-        won = []
-        if not attempt.ended:
-            attempt.update(status="slower", reason="")
-            if attempt.route is None:
-                attempt.build(self._rules.check_correctness)
-        if attempt.ran_out_of_memory and any(leader.route for leader in leaders.values()):
-            attempt.reopen()
-            self._release(list(leaders.values()))
-            self._build_again(attempt)
-        if not attempt.ended:
-            with attempt.step("measure"):
-                won = measure(attempt, leaders, self._rules)
-        trial = attempt.trial
-        if trial.status in ("failed", "timed out") or (attempt.ended and attempt.named):
+    def verify(self, recipe: Recipe) -> Variant | None:
+        progress = self.progress[recipe]
+        with self._phase(recipe, "verify"):
+            assert progress.backend is not None
+            tolerance = progress.tolerance if self.config.check_correctness else None
+            progress.variant = self.evaluator.verify(self.task, progress.backend, tolerance)
+            progress.stage = Stage.CORRECT
+            self.update(recipe, status="slower", reason="", error=progress.variant.check.error)
+        return progress.variant
+
+    def evaluate(self, recipe: Recipe) -> Trial:
+        """Build, verify and time a prepared recipe. It enters `best` wherever it is the fastest so far."""
+        task, progress = self.task, self.progress[recipe]
+        if progress.variant is None:
+            self.build(recipe)
+        if progress.error and is_out_of_memory(progress.error) and self.release(self.best.values()):
+            self._build_again(recipe)
+        if progress.variant:
+            with self._phase(recipe, "measure"):
+                self.best |= dict.fromkeys(self._measure(recipe, progress.variant), recipe)
+        trial, ended = progress.trial, progress.stage is Stage.ENDED
+        if trial.status in ("failed", "timed out") or (ended and recipe.named):
             log = f" (log: {trial.log_file})" if trial.log_file else ""
-            logger.warning(printable(f"{self._name}: {trial.candidate}: {trial.status}: {trial.reason}{log}"))
-        self._publish(attempt)
-        emit(Event("trial_finished", self._name, self._graph.name, trial.candidate, trial=trial))
-        if attempt.ended and trial.status != "skipped":
-            release_memory(self._device)
+            logger.warning(printable(f"{task.name}: {trial.candidate}: {trial.status}: {trial.reason}{log}"))
+        self._publish(recipe)
+        emit(Event("trial_finished", task.name, task.spec.name, trial.candidate, trial=trial))
+        if ended and trial.status != "skipped":
+            release_memory(task.device)
+        return trial
+
+    def _build_again(self, recipe: Recipe) -> None:
+        run_compile_jobs(self, recipe)
+        self.build(recipe)
+
+    def _measure(self, recipe: Recipe, variant: Variant) -> list[int]:
+        """Time it in every bucket, and return the batch sizes at which it is the best so far."""
+        progress, won, problem = self.progress[recipe], [], "it accepts none of the batch sizes"
+        for bucket in self.task.buckets:
+            size, best = bucket.batch_size, self.best.get(bucket.batch_size)
+            if variant.check.tolerance and self.task.reference.by_batch_size[size].shapes not in variant.verified:
+                continue
+            try:
+                rival = self.progress[best].variant if best else None
+                measured = self.evaluator.measure(self.task, bucket, variant, rival)
+            except NotCoveredError as refusal:
+                problem = str(refusal)
+                if variant.code is None:
+                    raise TuningError(problem) from None
+                continue
+            progress.trial.latency_ms[size] = statistics.median(measured.own)
+            if measured.eager:
+                progress.trial.baseline_ms[size] = statistics.median(measured.eager)
+            progress.beats_eager[size] = beats_eager(measured, self.config.min_speedup)
+            if best is None or self._overtakes(recipe, best, size, measured):
+                won.append(size)
+        if not progress.trial.latency_ms:
+            raise TuningError(problem)
         return won
 
-    def _publish(self, last: Attempt | None = None) -> None:
-        done = self._attempts[: self._attempts.index(last) + 1] if last else self._attempts
-        self._report.trials = [*(attempt.trial for attempt in done), *self._declined]
+    def _overtakes(self, recipe: Recipe, best: Recipe, size: int, measured: Measurement) -> bool:
+        # One that was let go to make room did not run, so its earlier time stands in.
+        rival = measured.rival or [self.progress[best].trial.latency_ms[size]] * len(measured.own)
+        merits = [(self.progress[r].beats_eager[size], r.stack().ahead_of_time) for r in (recipe, best)]
+        return overtakes(gain(rival, measured.own)[0], *merits)
 
-    def _release(self, attempts: Sequence[Attempt]) -> None:
-        if built := [attempt for attempt in attempts if attempt.route]:
-            for attempt in built:
-                attempt.route = attempt.backend = None
-            release_memory(self._device)
+    def release(self, recipes: Iterable[Recipe]) -> bool:
+        """Free their builds. Returns whether there was any."""
+        built = [self.progress[recipe] for recipe in recipes if self.progress[recipe].variant]
+        for progress in built:
+            progress.variant = progress.backend = None
+        if built:
+            release_memory(self.task.device)
+        return bool(built)
 
-    def _standing(self, attempt: Attempt, serves: list[int], winners: dict[int, Attempt]) -> str:
+    def select(self, chosen: Mapping[int, Recipe]) -> Plan:
+        """Each recipe serves its batch size's bucket, if it beat eager there. Eager serves the rest."""
+        winners = {size: recipe for size, recipe in chosen.items() if self.progress[recipe].beats_eager[size]}
+        self.release(self.progress.keys() - winners.values())
+        for recipe in dict.fromkeys(winners.values()):
+            if self.progress[recipe].variant is None:  # let go earlier, when it led nowhere or its memory was needed
+                self._build_again(recipe)
+        winners = {size: recipe for size, recipe in winners.items() if self.progress[recipe].variant}
+        correct = [recipe for recipe, progress in self.progress.items() if progress.stage is Stage.CORRECT]
+        for recipe in correct:
+            serves = sorted(size for size, winner in winners.items() if winner is recipe)
+            reason = self._why(recipe, serves, winners.values())
+            self.update(recipe, status="selected" if serves else "slower", serves=serves, reason=reason)
+        self._publish()
+        variants = {size: self.progress[recipe].variant for size, recipe in winners.items()}
+        typical = tuple(probe.shapes for probe in self.task.reference.by_batch_size.values())
+        plan = Plan(self.task.spec, {b: variants.get(b.batch_size) for b in self.task.buckets}, typical=typical)
+        if not correct:
+            self.report.reason = NOTHING_CORRECT
+            return attrs.evolve(plan, reason=NOTHING_CORRECT)
+        self.report.reason = "" if winners else "nothing beat it"
+        return plan
+
+    def _why(self, recipe: Recipe, serves: list[int], winners: Iterable[Recipe]) -> str:
+        progress = self.progress[recipe]
         if serves:
-            return "" if len(serves) == len(attempt.trial.latency_ms) else f"serves batch {', '.join(map(str, serves))}"
-        if not any(attempt.beats_eager.values()):
-            return f"not faster than eager by {self._rules.min_speedup - 1:.0%} and by more than the noise"
-        rivals = dict.fromkeys(winner.trial.candidate for winner in winners.values())
+            return (
+                "" if len(serves) == len(progress.trial.latency_ms) else f"serves batch {', '.join(map(str, serves))}"
+            )
+        if not any(progress.beats_eager.values()):
+            return f"not faster than eager by {self.config.min_speedup - 1:.0%} and by more than the noise"
+        rivals = dict.fromkeys(self.progress[winner].trial.candidate for winner in winners)
         return f"beaten by {' and '.join(rivals)}" if rivals else "not chosen by the strategy"
 
-    def _conclude(self, routes: dict[int, Variant | None]) -> Backend:
-        self._publish()
-        typical = tuple(probe.shapes for probe in self._subject.reference.by_batch_size.values())
-        graph = Plan(self._graph, routes, typical=typical)
-        live = graph.live_variants()
-        backend: Backend
-        if not live:
-            measured = any(attempt.correct for attempt in self._attempts)
-            self._report.reason = "nothing beat it" if measured else NOTHING_CORRECT
-            graph = graph if measured else attrs.evolve(graph, reason=self._report.reason)
-            backend = Original().build(self._module, self._graph, [], self._device, self._folder)
-        elif len(set(routes.values())) == 1 and live[0].active:
-            self._report.reason, backend = "", live[0].active.backend
-        else:
-            self._report.reason, backend = "", ByBatchSize(self._module, self._name, graph)
-        self._awarded = backend, graph
-        return backend
-
-    def _adopt(self, backend: Backend) -> Plan:
-        """The routes for what a strategy returned. A backend that it built for itself is checked like any other."""
-        if not isinstance(backend, Backend):
-            raise TypeError(f"A strategy must return a built Backend, not {backend!r}.")
-        if self._awarded is None or self._awarded[0] is not backend:
-            if (earlier := _adopted.get(id(backend))) and earlier.active and earlier.active.backend is backend:
-                earlier.retire("its strategy built the same backend object again, for another graph")
-                logger.warning(
-                    printable(f"{earlier.description} no longer serves its first graph: {earlier.why_retired}.")
-                )
-            (attempt,) = self._candidates([backend], built=True)
-            self._attempts.append(attempt)
-            attempt.backend = backend
-            attempt.verify(self._rules.check_correctness)
-            if attempt.route:
-                _adopted[id(backend)] = attempt.route
-            self._finish(attempt, {})
-            for size, eager_ms in attempt.trial.baseline_ms.items():
-                limit = max(eager_ms * _CLEARLY_SLOWER, eager_ms + _CLEARLY_SLOWER_MS)
-                attempt.beats_eager[size] = attempt.trial.latency_ms[size] <= limit
-            self.award(result_of(attempt, size) for size in attempt.trial.latency_ms if attempt.correct)
-        assert self._awarded is not None
-        return self._awarded[1]
+    def _publish(self, last: Recipe | None = None) -> None:
+        recipes = list(self.progress)
+        done = recipes[: recipes.index(last) + 1] if last else recipes
+        self.report.trials = [*(self.progress[recipe].trial for recipe in done), *self._declined]

@@ -1,4 +1,4 @@
-"""Timing contestants in turns, so that drift and noise fall on all alike."""
+"""Timing calls in turns, so that drift and noise fall on all alike."""
 
 from __future__ import annotations
 
@@ -20,24 +20,30 @@ from aitune._search.profiling import ProfilingConfig
 
 Timings = list[float]
 
+# Fewer rounds give no usable median, and no estimate of the noise.
 MIN_ROUNDS = 5
+# Longer measurements were not seen to be more exact.
 MAX_SECONDS = 2.0
+# No noise explains this factor, so a candidate that far behind is not timed further.
 HOPELESS = 3.0
-_TURN_MS = 3.0
+# A turn has several calls, up to this long or this many, since the first finds the caches cold.
+_TURN_MS, _MAX_CALLS_A_TURN = 3.0, 7
+# In a longer call, cold caches no longer show.
 _COLD_MATTERS_MS = 40.0
-_MAX_CALLS_A_TURN = 7
+# Noise alone passes this about once in a hundred measurements.
 _STANDARD_ERRORS = 2.5
+# Another process's measurement ends well within this, unless it hangs.
 _LONGEST_WAIT_S = 30.0
-# OpenMP's threads spin this long after their work, and would take cores from a contestant with threads of its own.
+# OpenMP's threads spin this long after their work, and would take cores from a runtime with threads of its own.
 _SPIN_S = 0.01
 
 
 def time_in_turns(
     calls: Sequence[Callable[[], Any]], config: ProfilingConfig, device: torch.device, deadline: float
 ) -> list[Timings]:
-    """Each contestant's milliseconds a call, round by round. It ends early if the first is far behind another.
+    """Each function's milliseconds a call, round by round. It ends early if the first is far behind another.
 
-    A lone contestant is only timed for the report, so it gets few calls.
+    A lone function is only timed for the report, so it gets few calls.
     """
     timer, stop = config.measuring_strategy, config.measurement_stop_strategy
     synchronize(device)
@@ -67,7 +73,6 @@ def time_in_turns(
 
 
 def _calls_a_turn(ms: float) -> int:
-    """Several, since the first after another contestant finds the caches cold."""
     fewest = 3 if ms < _COLD_MATTERS_MS else 1
     return max(fewest, min(_MAX_CALLS_A_TURN, int(_TURN_MS / max(ms, 1e-3))))
 

@@ -1,4 +1,4 @@
-"""The lists, dicts and settings objects that a module holds, which can change with no assignment to the module."""
+"""The lists, dicts, settings objects and hooks of a module, which can change with no assignment to it."""
 
 from __future__ import annotations
 
@@ -9,19 +9,22 @@ from typing import Any
 
 import torch
 
+from aitune._base.plugins import prefixes
+from aitune._base.torch_private import HOOK_TABLES
+
 Table = dict[Any, Any] | list[Any]
 
+# A larger table is data, such as a vocabulary, and too slow to compare on every call.
 MAX_ITEMS = 256
-# Libraries hang these on modules, and no `forward` reads them.
-NOTES = ("_aitune", "_is_hf_", "_output_capturing", "_compiled_call", "generation_config")
 _TORCHS_OWN = frozenset(vars(torch.nn.Module()))
 
 
 def attribute_tables(part: torch.nn.Module) -> dict[str, Table]:
     """By attribute, each small list or dict itself, and each object's attributes."""
     found: dict[str, Table] = {}
+    ignored = prefixes("aitune_ignored_attributes")
     for name, value in vars(part).items():
-        if name in _TORCHS_OWN or name.startswith(NOTES):
+        if name in _TORCHS_OWN or name.startswith(ignored):
             continue
         if callable(value) or isinstance(value, (torch.Tensor, enum.Enum, types.ModuleType)):
             continue
@@ -48,4 +51,18 @@ def is_untouched(table: Table, saved: Table) -> bool:
 def put_back(table: Any, saved: Table) -> None:
     if not is_untouched(table, saved):
         table.clear()
-        table.update(saved) if isinstance(table, dict) else table.extend(saved)
+        if isinstance(table, dict):
+            table.update(saved)
+        else:
+            table.extend(saved)
+
+
+def user_hooks(part: torch.nn.Module) -> list[Any]:
+    """The forward hooks on one module that have to run on every call."""
+    hooks = [hook for table in HOOK_TABLES for hook in getattr(part, table).values()]
+    traceable = prefixes("aitune_traceable_hooks") if hooks else ()
+    return [hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith(traceable)]
+
+
+def hooked_child(module: torch.nn.Module) -> str | None:
+    return next((name for name, part in module.named_modules() if name and user_hooks(part)), None)

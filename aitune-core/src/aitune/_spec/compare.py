@@ -1,4 +1,4 @@
-"""How far an answer is from the original's."""
+"""How far an answer is from eager's."""
 
 from __future__ import annotations
 
@@ -12,13 +12,17 @@ import torch
 from aitune._spec.tree import Tree, flatten, path_name
 from aitune.errors import CorrectnessCheckError
 
+# fp16 passes this on ordinary models, and 8-bit arithmetic mostly does not.
 DEFAULT_TOLERANCE = 1e-2
 Metric = Callable[[Any, Any], float]
 
+# Models mask logits with this or less, and such values would swamp a norm.
 _MASK = -1e4
+# A value counts as a mask only this far beyond the rest.
 _MASK_GAP = 100
-_FLOOR = 0.25
-_FLOOR_OF_ZEROS = 1e-4
+# A row near zero is measured against this share of a typical value instead, or against this if all are zero.
+_FLOOR, _FLOOR_OF_ZEROS = 0.25, 1e-4
+# Values compared at a time, since they are widened to float64.
 _CHUNK = 1 << 24
 
 
@@ -92,10 +96,10 @@ def _row_norms(name: str, expected: torch.Tensor, actual: torch.Tensor) -> tuple
         special = expected.isnan() | (expected == math.inf)
         alike = (expected == actual) | (expected.isnan() & actual.isnan())
         if bool((~masked & ~special & ~actual.isfinite()).any()):
-            raise CorrectnessCheckError(f"{name} holds NaN or infinity where the original's is finite", math.inf)
+            raise CorrectnessCheckError(f"{name} holds NaN or infinity where eager's is finite", math.inf)
         still_masked = (actual <= 0.99 * _MASK) & ((expected != -math.inf) | (actual < 6 * _MASK))
         if bool(((masked & ~still_masked) | (special & ~alike)).any()):
-            raise CorrectnessCheckError(f"{name} lacks a mask value or an infinity of the original's", math.inf)
+            raise CorrectnessCheckError(f"{name} lacks a mask value or an infinity of eager's", math.inf)
         expected, actual = expected.masked_fill(masked | special, 0), actual.masked_fill(masked | special, 0)
     return (actual - expected).norm(dim=1), expected.norm(dim=1)
 

@@ -57,24 +57,3 @@ class BoundsChecker(Observer):
 def _check(index: torch.Tensor, size: int, negative: bool = False) -> None:
     if index.numel() and not (-size if negative else 0) <= int(index.min()) <= int(index.max()) < size:
         raise IndexError(f"an index is out of range for an axis of size {size}")
-
-
-class PeakMeter(Observer):
-    """The largest positive value in any result of one dtype. Large negative values are masks."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self._dtype = dtype
-        self._peaks: list[torch.Tensor] = []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        # Only what is computed counts: a new or partly filled buffer holds whatever was in its memory.
-        computed = not func.is_view and not any(word in operator_name(func) for word in ("empty", "full", "fill"))
-        first = result[0] if isinstance(result, tuple) and result else result
-        if computed and type(first) is torch.Tensor and first.dtype == self._dtype and first.numel():
-            self._peaks.append(first.max())
-        return result
-
-    def peak(self) -> float:
-        return max((value for value in map(float, self._peaks) if value == value), default=0.0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from aitune._base.torch_private import buffers_of, version_of
 from aitune._spec.attributes import attribute_tables, is_untouched, put_back, snapshot
+from aitune._spec.tensors import ATTRIBUTES, tensor_refs
 
 
 def same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -39,9 +40,12 @@ class ModuleState:
             for prefix, part in self._parts.items()
             for name, table in attribute_tables(part).items()
         }
-        self._held = {name: self._tensors(part) for name, part in self._parts.items()}
+        self._stateful = {name: self._tensors(part) for name, part in self._parts.items()}
         self._values = {
-            id(t): t.detach().clone() for held in self._held.values() for t in held.values() if t is not None
+            id(t): t.detach().clone()
+            for stateful in self._stateful.values()
+            for t in stateful.values()
+            if t is not None
         }
         self._weights = [
             (n, p, version_of(p)) for n, p in module.named_parameters() if not (is_lazy(p) or p.is_inference())
@@ -49,8 +53,8 @@ class ModuleState:
 
     @staticmethod
     def _tensors(part: torch.nn.Module) -> dict[str, Any]:
-        loose = {name: value for name, value in vars(part).items() if isinstance(value, torch.Tensor)}
-        return {**loose, **dict(buffers_of(part).items())}
+        plain = {ref.name: ref.tensor for ref in tensor_refs([("", part)]) if ref.table == ATTRIBUTES}
+        return {**plain, **dict(buffers_of(part).items())}  # with the buffers that are None
 
     def _edited(self, tensor: torch.Tensor | None) -> bool:
         return tensor is not None and not same_values(tensor, self._values[id(tensor)])
@@ -60,7 +64,7 @@ class ModuleState:
         found = [name for name, weight, version in self._weights if version_of(weight) != version]
         for prefix, part in self._parts.items():
             buffers = dict(buffers_of(part).items())
-            for name, old in self._held[prefix].items():
+            for name, old in self._stateful[prefix].items():
                 now = buffers.get(name, old)
                 replaced = now is not old and (now is None or old is None or not same_values(now, old))
                 if replaced or self._edited(old):
@@ -79,19 +83,20 @@ class ModuleState:
     def restore(self, attributes: bool = False) -> None:
         """Put the buffers back. Attributes follow on request, or where they may describe a replaced buffer."""
         for prefix, part in self._parts.items():
-            held = self._held[prefix]
-            replaced = [name for name, now in buffers_of(part).items() if held.get(name, now) is not now]
+            stateful = self._stateful[prefix]
+            replaced = [name for name, now in buffers_of(part).items() if stateful.get(name, now) is not now]
             for name in replaced:
-                buffers_of(part)[name] = held[name]
-            for tensor in filter(self._edited, held.values()):
+                buffers_of(part)[name] = stateful[name]
+            for tensor in filter(self._edited, stateful.values()):
                 with torch.inference_mode(tensor.is_inference()):
                     saved = self._values[id(tensor)]
                     tensor.data = tensor.data.copy_(saved) if tensor.shape == saved.shape else saved.clone()
             if attributes or replaced:
                 # Not `forward`, which recording replaces for a while.
                 vars(part).update({name: old for name, old in self._attributes[prefix].items() if name != "forward"})
-        for table, saved in self._tables.values() if attributes else ():
-            put_back(table, saved)
+        if attributes:
+            for table, saved in self._tables.values():
+                put_back(table, saved)
 
 
 @contextlib.contextmanager
@@ -104,3 +109,14 @@ def preserved_randomness() -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+@contextlib.contextmanager
+def preserved_state(modules: Iterable[torch.nn.Module], attributes: bool = False) -> Iterator[None]:
+    """Put the modules' buffers back afterwards, and with `attributes` those too."""
+    states = list(map(ModuleState, modules))
+    try:
+        yield
+    finally:
+        for state in states:
+            state.restore(attributes)

@@ -8,20 +8,20 @@ from aitune._base.lazy import from_core
 
 if TYPE_CHECKING:
     from aitune._base.config import config
+    from aitune._builtin.datasets.readers import DataLoaderFactory
     from aitune._builtin.inspect.api import inspect, wrap
     from aitune._builtin.inspect.info import InspectedModulesInfo
     from aitune._builtin.jit.settings import jit_config
     from aitune._builtin.optimize import optimize
     from aitune._builtin.profile.api import profile
     from aitune._builtin.telemetry.runs import snapshot_tuning_data
-    from aitune._capture.datasets import DataLoaderFactory
+    from aitune._builtin.tune import get_report, tune
     from aitune._checkpoint.load import load
     from aitune._checkpoint.save import save
     from aitune._checkpoint.storage import LocalTorchStorage
     from aitune._report.report import TuningReport
     from aitune._runtime.find import invalidate, stats
     from aitune._runtime.module import Module
-    from aitune._search.api import get_report, tune
     from aitune._spec.dims import BatchDim, DynamicDim
 else:
     # Hidden from type checkers, which would otherwise accept any name.
@@ -34,14 +34,14 @@ else:
 
 _HOMES = {
     "BatchDim": "aitune._spec.dims",
-    "DataLoaderFactory": "aitune._capture.datasets",
+    "DataLoaderFactory": "aitune._builtin.datasets.readers",
     "DynamicDim": "aitune._spec.dims",
     "InspectedModulesInfo": "aitune._builtin.inspect.info",
     "LocalTorchStorage": "aitune._checkpoint.storage",
     "Module": "aitune._runtime.module",
     "TuningReport": "aitune._report.report",
     "config": "aitune._base.config",
-    "get_report": "aitune._search.api",
+    "get_report": "aitune._builtin.tune",
     "inspect": "aitune._builtin.inspect.api",
     "invalidate": "aitune._runtime.find",
     "jit_config": "aitune._builtin.jit.settings",
@@ -51,7 +51,7 @@ _HOMES = {
     "save": "aitune._checkpoint.save",
     "snapshot_tuning_data": "aitune._builtin.telemetry.runs",
     "stats": "aitune._runtime.find",
-    "tune": "aitune._search.api",
+    "tune": "aitune._builtin.tune",
     "wrap": "aitune._builtin.inspect.api",
 }
 

@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
     verify = command("verify", "checkpoints:verify", "Check a checkpoint's hashes, and whether it can run here.")
     verify.add_argument("file", metavar="FILE.ait")
-    cache = command("cache", "cache:cache", "List or clear the cache of builds and verdicts.")
+    cache = command("cache", "cache:cache", "List or clear the cache of builds and plans.")
     cache.add_argument("action", nargs="?", choices=("list", "clear"), default="list")
     cache.add_argument("--clear", dest="clear", action="store_true", help="the same as the action clear")
     return parser

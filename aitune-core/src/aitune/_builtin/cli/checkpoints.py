@@ -44,7 +44,7 @@ def show(options: argparse.Namespace) -> None:
             say(f"{wrapper['name']}{' at ' + wrapper['path'] if wrapper['path'] else ''}, on {wrapper['device']}")
             for graph in wrapper["graphs"]:
                 for size, index in graph["by_batch_size"].items():
-                    backend = "the original" if index is None else graph["routes"][index]["description"]
+                    backend = "eager" if index is None else graph["routes"][index]["description"]
                     say(f"  {graph['spec']['name']}, batch {size}: {backend}")
         for problem in _problems(archive):
             say(problem)

@@ -22,7 +22,7 @@ logger = logging.getLogger("aitune")
 
 _DOING = {
     "record": "Recording calls",
-    "reference": "Running the original",
+    "reference": "Running eager",
     "find_max_batch_size": "Searching for the largest batch size",
     "prepare": "Exporting",
     "compile": "Compiling",
@@ -39,7 +39,9 @@ def _line(event: Event) -> str | None:
         return f"{'  ' if event.graph else ''}{_DOING[event.phase]} {event.candidate}".rstrip()
     if event.kind == "trial_finished" and (trial := event.trial) and trial.status != "skipped":
         gains = ", ".join(f"{gain:.2f}x at batch {size}" for size, gain in trial.speedup.items())
-        return f"  {trial.candidate}: {gains or 'correct' if trial.latency_ms else f'{trial.status}: {trial.reason}'}"
+        if not trial.latency_ms:
+            return f"  {trial.candidate}: {trial.status}: {trial.reason}"
+        return f"  {trial.candidate}: {gains or 'correct'}"
     return None
 
 
@@ -85,8 +87,9 @@ class _Live:
 
         with self._stream:
             self._live.stop()
-            for item in ("", *renderables(report)) if report else ():
-                self._console.print(item)
+            if report:
+                for item in ("", *renderables(report)):
+                    self._console.print(item)
 
 
 _displays: list[_Plain | _Live | None] = []
@@ -98,7 +101,10 @@ def aitune_event(event: Event) -> None:
         logger.info(line := printable(line))
     if event.kind == "run_started":
         on_terminal = sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-        _displays.append(None if not config.progress else _Live() if on_terminal else _Plain())
+        if config.progress:
+            _displays.append(_Live() if on_terminal else _Plain())
+        else:
+            _displays.append(None)
     elif event.kind == "run_finished":
         if _displays and (display := _displays.pop()):
             display.close(event.report if event.report and event.report.status == "finished" else None)

@@ -73,18 +73,18 @@ def _remarks(trials: list[Trial]) -> Iterator[Text]:
 def renderables(report: TuningReport) -> Iterator[RenderableType]:
     for module in report.modules:
         if module.reason:
-            yield _text(f"{module.name} stays original: {module.reason}", "yellow")
+            yield _text(f"{module.name} falls back to eager: {module.reason}", "yellow")
         for graph in module.graphs:
             yield _text(f"{module.name} {graph.name} ({graph.inputs})", "bold")
             if any(trial.status != "skipped" for trial in graph.trials):
                 yield _table(graph)
             yield from _remarks(graph.trials)
             if graph.cached:
-                yield _text("  These verdicts are from the cache; clear_cache=True measures again.", "dim")
+                yield _text("  These results are from the cache; clear_cache=True measures again.", "dim")
             if graph.batch_size and graph.latency_ms is not None:
                 yield _text(f"  Chosen batch size: {graph.batch_size}, at {milliseconds(graph.latency_ms)} ms a call.")
             if graph.reason:
-                yield _text(f"  The original stays: {graph.reason}", "yellow")
+                yield _text(f"  Falls back to eager: {graph.reason}", "yellow")
             yield Text()
     graphs = [graph for _, graph in report.graphs()]
     line = f"Tuned {sum(bool(graph.selected) for graph in graphs)} of {len(graphs)} graphs in {report.seconds:.1f} s"

@@ -2,56 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import logging
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import attrs
 import torch
 
 from aitune._backend.backend import Backend, FlatBackend, Requirements
 from aitune._backend.job import Job
+from aitune._backend.recipe import Recipe, readers, recipe_of
 from aitune._backend.registry import load_backend, runner_of, save_backend
 from aitune._base.host import release_memory
 from aitune._base.text import summary
-from aitune._base.threads import CaptureTurns
+from aitune._base.threads import CaptureTurns, replay
 from aitune._base.torch_private import borrowed, raw_stream
-from aitune._builtin.cuda_graphs.capture import capture_cuda_graph
+from aitune._builtin.cuda_graphs.cache import CudaGraphCache
 from aitune._spec.graph import GraphSpec, Sample, Shapes
 from aitune._spec.tree import extract
 from aitune.errors import BackendUnavailableError, NotCoveredError
 
 logger = logging.getLogger("aitune")
 
+# Each graph holds host and driver memory for its kernels, which unbounded shapes would exhaust.
 MAX_CAPTURES = 256
-
-
-class _Thread(threading.local):
-    bare = False
-
-
-_thread = _Thread()
-
-
-@contextlib.contextmanager
-def without_replay() -> Iterator[None]:
-    """Run backends bare on this thread, for a caller that captures a larger graph and wants no inputs copied."""
-    outer, _thread.bare = _thread.bare, True
-    try:
-        yield
-    finally:
-        _thread.bare = outer
-
-
-@attrs.frozen
-class _Capture:
-    graph: torch.cuda.CUDAGraph
-    inputs: list[torch.Tensor]
-    outputs: list[torch.Tensor]
 
 
 class CudaGraphs(FlatBackend):
@@ -86,8 +63,7 @@ class CudaGraphs(FlatBackend):
             self = cls(built, required)
             self._activate(graph_spec)
             for sample in data[:1]:
-                tensors = graph_spec.tensors(sample)
-                self._captures[tuple([tensor.shape for tensor in tensors])] = self._capture(tensors)
+                self._capture(graph_spec.tensors(sample))
         except Exception as error:
             if required:
                 raise
@@ -110,13 +86,12 @@ class CudaGraphs(FlatBackend):
         self._turns = CaptureTurns()
 
     def _start_afresh(self) -> None:
-        self._captures: dict[Any, _Capture | None] = {}
+        self._captures = CudaGraphCache(self._device)
         self._buffers: dict[tuple[int, int], torch.Tensor] = {}
-        self._pool = torch.cuda.graph_pool_handle()
 
-    def _keep_only(self, samples: Sequence[Sequence[torch.Tensor]]) -> None:
+    def release_other_shapes(self, samples: Sequence[Sequence[torch.Tensor]]) -> None:
         """A pool never shrinks, so what stays is captured again, the largest first, in a new one."""
-        keyed = {tuple([tensor.shape for tensor in tensors]): tensors for tensors in samples}
+        keyed = {_key(tensors): tensors for tensors in samples}
         kept = [key for key in keyed if self._captures.get(key)]
         if len(kept) < len(self._captures) and self._turns.is_alone():
             with self._lock:
@@ -137,29 +112,31 @@ class CudaGraphs(FlatBackend):
             self._buffers[index, size] = torch.empty(size, dtype=like.dtype, device=like.device)
         return self._buffers[index, size][: like.numel()].view(like.shape).copy_(like)
 
-    def _capture(self, tensors: Sequence[torch.Tensor]) -> _Capture:
+    def _capture(self, tensors: Sequence[torch.Tensor]) -> None:
+        def buffers(outputs: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+            # Borrowed, so that every graph reuses the whole pool. Results are copied out before the next replay.
+            return inputs, [borrowed(output) for output in outputs]
+
         with torch.inference_mode(False), torch.no_grad():
             inputs = [self._buffer(index, tensor) for index, tensor in enumerate(tensors)]
-            graph, outputs = capture_cuda_graph(lambda: self._direct(inputs), self._device, self._pool)
-            # Borrowed, so that every graph reuses the whole pool. Results are copied out before the next replay.
-            return _Capture(graph, inputs, [borrowed(output) for output in outputs])
+            self._captures.capture(_key(tensors), lambda: self._direct(inputs), buffers)
 
-    def _first_use(self, key: Any, tensors: Sequence[torch.Tensor]) -> _Capture | None:
+    def _first_use(self, key: Any, tensors: Sequence[torch.Tensor]) -> tuple[torch.cuda.CUDAGraph, Any] | None:
         if key in self._captures or len(self._captures) >= MAX_CAPTURES or not self._turns.is_alone():
             return None
         try:
-            self._captures[key] = self._capture(tensors)
+            self._capture(tensors)
         except NotCoveredError:
             raise
         except Exception as error:
             logger.info("The shapes %s run without a CUDA graph: %s", key, summary(error))
-            self._captures[key] = None
-        return self._captures[key]
+            self._captures.discard(key)
+        return self._captures.get(key)
 
     def run_flat(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        if _thread.bare or torch.cuda.is_current_stream_capturing():
+        if replay.is_off or torch.cuda.is_current_stream_capturing():
             return self._direct(tensors)
-        key = tuple([tensor.shape for tensor in tensors])
+        key = _key(tensors)
         with self._lock:
             if raw_stream(self._device.index) != self._stream_handle:
                 # The lock orders launches only; on another stream, the last call may still be running.
@@ -167,13 +144,13 @@ class CudaGraphs(FlatBackend):
                 stream.wait_stream(self._stream)
                 self._stream, self._stream_handle = stream, stream.cuda_stream
             capture = self._captures.get(key) or self._first_use(key, tensors)
-            if capture is not None:
-                for place, tensor in zip(capture.inputs, tensors):  # noqa: B905
-                    place.copy_(tensor)
-                capture.graph.replay()
             self._turns.note_caller()
             if capture is not None:
-                return [output.clone() for output in capture.outputs]
+                graph, (inputs, outputs) = capture
+                for place, tensor in zip(inputs, tensors):  # noqa: B905
+                    place.copy_(tensor)
+                graph.replay()
+                return [output.clone() for output in outputs]
         return self._direct(tensors)
 
     def accepts_shapes(self, shapes: Shapes) -> bool:
@@ -198,9 +175,15 @@ class CudaGraphs(FlatBackend):
         return self.backend.host_requirements()
 
 
-def keep_captures(backend: object, samples: Sequence[Sequence[torch.Tensor]]) -> None:
-    """Anywhere in a stack of wrappers, free the CUDA graphs of all shapes but those of `samples`."""
-    if isinstance(backend, CudaGraphs):
-        backend._keep_only(samples)
-    elif isinstance(backend, Backend):
-        keep_captures(getattr(backend, "backend", None), samples)
+def _key(tensors: Sequence[torch.Tensor]) -> tuple[torch.Size, ...]:
+    return tuple([tensor.shape for tensor in tensors])
+
+
+def _read(stack: CudaGraphs) -> Recipe:
+    inner = recipe_of(stack.backend)
+    if inner.cuda_graphs:
+        inner = Recipe(stack.backend)
+    return inner.changed(cuda_graphs=functools.partial(CudaGraphs, required=stack.required))
+
+
+readers[CudaGraphs] = _read

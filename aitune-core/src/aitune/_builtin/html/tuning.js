@@ -91,8 +91,8 @@ function details(module, graph) {
   return [
     el("h2", {}, `${module.name} ${graph.name}`),
     el("p", { class: "soft" }, [graph.inputs, graph.strategy].filter(Boolean).join(" · ")),
-    graph.reason && el("p", { class: "bad" }, `The original stays: ${graph.reason}`),
-    graph.cached && el("p", { class: "soft" }, "These verdicts, and their times, are from an earlier run's cache."),
+    graph.reason && el("p", { class: "bad" }, `Falls back to eager: ${graph.reason}`),
+    graph.cached && el("p", { class: "soft" }, "These results, and their times, are from an earlier run's cache."),
     trials.length > 0 && [candidates(trials), el("div", { class: "charts" }, latencyChart(trials), errorChart(trials))],
     el("h3", {}, "Where the tuning time went"),
     trials.length > 0 && [
@@ -107,7 +107,7 @@ function details(module, graph) {
 
 function item(module, graph) {
   const name = module.graphs.length > 1 ? `${module.name} ${graph.name}` : module.name;
-  const outcome = gains(graph).length ? times(Math.max(...gains(graph))) : chosen(graph).length ? "tuned" : "original";
+  const outcome = gains(graph).length ? times(Math.max(...gains(graph))) : chosen(graph).length ? "tuned" : "eager";
   return {
     depth: 0,
     text: name,

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from aitune._base.intercept import identity, tapping
-from aitune._builtin.inspect.holdings import (
-    checked_count,
-    depths,
-    function_for,
-    name_of,
-    preserved_buffers,
-    required_places,
-)
+from aitune._base.host import timed
+from aitune._base.intercept import identity, intercepting
+from aitune._builtin.datasets.readers import open_dataset
+from aitune._builtin.inspect.holdings import depths, function_for, name_of, outermost, required_places
 from aitune._builtin.inspect.info import InspectedModulesInfo, ModuleInfo
-from aitune._builtin.inspect.stopwatch import Stopwatch, settled_time
-from aitune._capture.datasets import open_dataset
+from aitune._builtin.inspect.stopwatch import Stopwatch
 from aitune._capture.recorder import copied
 from aitune._runtime.module import Module
+from aitune._search.options import checked_count
 from aitune._spec.calls import autocast_state, inference
-from aitune._spec.state import preserved_randomness
+from aitune._spec.state import preserved_randomness, preserved_state
 
 if TYPE_CHECKING:
     from aitune._builtin.strategy.base import TuneStrategy
@@ -59,16 +55,19 @@ def inspect(
     levels = depths(places)
     eligible = {identity(place.module): place for place in places if min_depth <= levels[place.path] <= max_depth}
     stopwatch, total = Stopwatch(place.module for place in eligible.values()), 0.0
-    with preserved_randomness(), preserved_buffers(places), inference(autocast_state()), tapping(stopwatch):
+    with (
+        preserved_randomness(),
+        preserved_state(outermost(places)),
+        inference(autocast_state()),
+        intercepting(stopwatch),
+    ):
         batches = open_dataset(input_data if dataset is None else dataset)
         calls = itertools.cycle(batches.calls(batches.own_size or 1))
         for count in (warmup_iterations, number_of_iterations):
             stopwatch.reset()
             total = 0.0
             for args, kwargs in map(copied, itertools.islice(calls, count)):
-                start = settled_time()
-                function(*args, **kwargs)
-                total += settled_time() - start
+                total += timed(functools.partial(function, *args, **kwargs))[1]
     found = [
         ModuleInfo(name_of(eligible[key]), eligible[key].module, stopwatch.calls[key], seconds, seconds / total)
         for key, seconds in stopwatch.seconds.items()
@@ -96,8 +95,7 @@ def wrap(
         place = places.get(identity(info.module))
         if place is None:
             raise ValueError(f"{info.name} is not in this {type(obj).__name__}. Wrap the object that was inspected.")
-        if place.path and not place.setters:
-            raise TypeError(f"{place.path} is held in a tuple, so it cannot be replaced by its wrapper.")
+        place.check_replaceable()
         name = None if isinstance(place.module, Module) else info.name
         chosen.append((place, Module(place.module, name, strategy, strategies)))
     for place, wrapper in chosen:

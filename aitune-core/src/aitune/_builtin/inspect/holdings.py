@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from aitune._runtime.find import Place, find_modules
 from aitune._runtime.module import Module, state_of
-from aitune._spec.state import ModuleState
 
 
 def required_places(obj: Any, caller: str) -> list[Place]:
@@ -49,21 +47,3 @@ def depths(places: Sequence[Place]) -> dict[str, int]:
 def outermost(places: Sequence[Place]) -> list[torch.nn.Module]:
     levels = depths(places)
     return [place.module for place in places if not levels[place.path]]
-
-
-@contextlib.contextmanager
-def preserved_buffers(places: Sequence[Place]) -> Iterator[None]:
-    states = list(map(ModuleState, outermost(places)))
-    try:
-        yield
-    finally:
-        for state in states:
-            state.restore()
-
-
-def checked_count(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} must be a whole number, not {value!r}.")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}.")
-    return value

@@ -6,7 +6,7 @@ import attrs
 import torch
 
 from aitune._base.text import printable
-from aitune._builtin.inspect.holdings import checked_count
+from aitune._search.options import checked_count
 
 _COLUMNS = (
     "Module Name",

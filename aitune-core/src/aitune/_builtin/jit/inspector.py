@@ -8,19 +8,16 @@ import weakref
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 
+from aitune._base.host import synchronized_time, timed
 from aitune._base.intercept import Args, Kwargs, Proceed
-from aitune._builtin.inspect.stopwatch import settled_time
 from aitune._builtin.jit.signatures import MAX_KINDS, Leaf, Signature, batch_size_of, leaves_of
+from aitune._builtin.selection import count_parameters
 from aitune._spec.calls import Binder
 
+# A program that makes modules without end must not grow the tree without end.
 MAX_NODES = 100_000
 _MAX_NAMESAKES = 256
-
-
-def count_parameters(module: torch.nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters() if not is_lazy(parameter))
 
 
 class Node:
@@ -54,7 +51,7 @@ class _Thread(threading.local):
 
 
 class Inspector:
-    """A tap that builds the tree."""
+    """An interceptor that builds the tree."""
 
     def __init__(self) -> None:
         self._roots: dict[str, Node] = {}
@@ -62,7 +59,7 @@ class Inspector:
         self._lock, self._thread, self._size = threading.RLock(), _Thread(), 0
 
     def __call__(self, proceed: Proceed, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        thread, entered = self._thread, settled_time()
+        thread, entered = self._thread, synchronized_time()
         outer = thread.running
         try:
             with self._lock:
@@ -75,13 +72,13 @@ class Inspector:
             return proceed(module, args, kwargs)
         if outer is None:
             thread.batch = batch_size_of(inputs)
-        thread.running, start = (node, module), time.perf_counter()
-        before = thread.overhead = thread.overhead + start - entered
+        thread.running = node, module
+        before = thread.overhead = thread.overhead + time.perf_counter() - entered
         try:
-            result = proceed(module, args, kwargs)
+            result, seconds = timed(proceed, module, args, kwargs)
         finally:
             thread.running = outer
-        end = settled_time()
+        end = time.perf_counter()
         try:
             outputs = leaves_of([("output", result)])
         except Exception:  # watching must not break the program
@@ -89,7 +86,7 @@ class Inspector:
         with self._lock:
             if not node.calls:
                 node.parameters = count_parameters(module)  # only now, since a lazy layer has just made them
-            node.note(max(0.0, end - start - (thread.overhead - before)), inputs, outputs, thread.batch)
+            node.note(max(0.0, seconds - (thread.overhead - before)), inputs, outputs, thread.batch)
         thread.overhead += time.perf_counter() - end
         return result
 

@@ -12,8 +12,8 @@ import attrs
 import torch
 
 from aitune._base.config import config, unknown_name
-from aitune._builtin.inspect.holdings import checked_count
-from aitune._search.options import DEFAULT_TIME_BUDGET_S, Options
+from aitune._runtime.wrapper_state import checked_strategy
+from aitune._search.options import DEFAULT_TIME_BUDGET_S, Options, checked_count
 
 if TYPE_CHECKING:
     from aitune._builtin.strategy.base import TuneStrategy
@@ -34,12 +34,6 @@ def _skipped(names: Any) -> list[str | type]:
     return list(names)
 
 
-def _strategy(strategy: Any) -> Any:
-    if strategy is not None and (isinstance(strategy, type) or not hasattr(strategy, "tune_dry_run")):
-        raise TypeError(f"{strategy!r} is not a strategy. Pass an instance, such as OneBackendStrategy(backend).")
-    return strategy
-
-
 _CHECKS: dict[str, Callable[[Any], Any]] = {
     "mode": JITMode,
     "min_samples": lambda value: checked_count("min_samples", value, 1),
@@ -49,7 +43,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "dry_run": bool,
     "device": lambda value: Options(device=value).device,
     "cache_dir": lambda value: None if value is None else Path(value).expanduser().absolute(),
-    "strategy": _strategy,
+    "strategy": checked_strategy,
     "tolerance": lambda value: Options(tolerance=value).tolerance,
     "time_budget_s": lambda value: Options(time_budget_s=value).time_budget_s,
 }

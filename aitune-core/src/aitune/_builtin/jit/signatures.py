@@ -11,6 +11,7 @@ import torch
 from aitune._spec.codec import dtype_name
 from aitune._spec.tree import LEAVES, Path, kind_of, path_name, split
 
+# A report with more than these could not be read, and each costs every call time.
 MAX_KINDS = 8
 _MAX_LEAVES = 128
 _MAX_DEPTH = 6

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from aitune._base.intercept import Args, Kwargs, Proceed, add_tap, remove_tap
+from aitune._base.intercept import Args, Kwargs, Proceed, add_interceptor, remove_interceptor
 from aitune._builtin.jit.inspector import Inspector
 from aitune._builtin.jit.settings import JITMode, jit_config
 from aitune._builtin.jit.tuner import Tuner
@@ -19,7 +19,7 @@ from aitune.errors import TuningError
 _inspector, _tuner = Inspector(), Tuner()
 
 
-def _tap(proceed: Proceed, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
+def _intercept(proceed: Proceed, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
     if scopes and current_scope():  # a tuning run is calling
         return proceed(module, args, kwargs)
     return (_inspector if jit_config.mode is JITMode.INSPECT else _tuner)(proceed, module, args, kwargs)
@@ -29,12 +29,12 @@ def start(mode: JITMode | None = None) -> None:
     """Turn just-in-time mode on, in `mode` if one is given, as importing `aitune.torch.jit.enable` does."""
     if mode is not None:
         jit_config.mode = mode
-    add_tap(_tap)
+    add_interceptor(_intercept)
 
 
 def stop() -> None:
     """Turn it off and drop the tuned code, so that torch and the modules are as they were. An inspection is kept."""
-    remove_tap(_tap)
+    remove_interceptor(_intercept)
     _tuner.release()
 
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import collections
 import enum
 from typing import Any
 
 import torch
 
-from aitune._builtin.jit.inspector import count_parameters
 from aitune._capture.recording import Recording
+from aitune._runtime.stats import CallStats
 from aitune._runtime.wrapper_state import WrapperState
 
 # Kept on the module itself: a table of them would keep every model alive, since tuned code refers to its module.
@@ -31,10 +30,8 @@ class TrackedModule:
         self.root: TrackedModule = parent.root if parent else self
         self.depth: int = parent.depth + 1 if parent else 0
         self.wrapped: WrapperState = WrapperState(module, parent.name_of(module) if parent else None)
-        self.kind = type(module), count_parameters(module)
         self.rounds = 0
-        self.served = 0  # by the dispatchers of earlier rounds
-        self.reasons: collections.Counter[str] = collections.Counter()
+        self.earlier_stats: list[CallStats] = []  # of the dispatchers of earlier rounds
         self.seconds = 0.0
         self.settled = False  # none of its children waits to be tuned
         self._names: dict[int, str] = {}

@@ -1,4 +1,4 @@
-"""The tap that records modules' calls, starts tuning, and serves the result in place."""
+"""The interceptor that records modules' calls, starts tuning, and serves the result in place."""
 
 from __future__ import annotations
 
@@ -10,22 +10,23 @@ from typing import Any
 
 import torch
 
-from aitune._base.host import device_of
+from aitune._base.host import device_of, timed
 from aitune._base.intercept import Args, Kwargs, Proceed
 from aitune._base.text import printable, summary
 from aitune._base.torch_private import COMPILED_CALL, has_hooks, is_traced
-from aitune._builtin.inspect.stopwatch import settled_time
 from aitune._builtin.jit.rounds import MAX_ROUNDS, tune_round, worthwhile
 from aitune._builtin.jit.settings import JITMode, jit_config
 from aitune._builtin.jit.signatures import batch_size_of, leaves_of
 from aitune._builtin.jit.tracked import ATTRIBUTE, Stage, TrackedModule, tracked_module
+from aitune._builtin.selection import count_parameters
 from aitune._report.report import TuningReport
-from aitune._runtime.dispatcher import UNCOVERED
 from aitune._runtime.module import Module
+from aitune._runtime.stats import UNCOVERED, summed
 from aitune._spec.tree import flatten
 
 logger = logging.getLogger("aitune")
 
+# A long-running server may tune without end.
 _MAX_REPORTS = 256
 
 
@@ -48,7 +49,7 @@ def _first_stage(tracked: TrackedModule) -> Stage:
     named = {type(module), type(module).__name__, tracked.wrapped.name}
     if named.intersection(settings.skip_modules) or tracked.depth >= settings.max_depth_level:
         return Stage.LEFT
-    if tracked.kind[1] < settings.min_parameters:
+    if count_parameters(module) < settings.min_parameters:
         return Stage.LEFT
     # The program has its own plans for these.
     if any(isinstance(part, Module) or vars(part).get(COMPILED_CALL) or _compiled(part) for part in module.modules()):
@@ -109,9 +110,9 @@ class Tuner:
         stage = tracked.stage
         if stage is Stage.TUNED and not has_hooks(module):
             dispatcher = tracked.wrapped.dispatcher
-            missed = dispatcher.reasons.get(UNCOVERED)
+            missed = dispatcher.stats.reasons.get(UNCOVERED)
             result = dispatcher.call(args, kwargs)
-            if dispatcher.reasons.get(UNCOVERED) != missed and tracked.rounds < MAX_ROUNDS:
+            if dispatcher.stats.reasons.get(UNCOVERED) != missed and tracked.rounds < MAX_ROUNDS:
                 self._record(tracked, args, kwargs)
             return result
         if stage is Stage.OPEN:
@@ -119,9 +120,7 @@ class Tuner:
         # A model's time matters only beside that of children who wait to be tuned.
         if not (stage is Stage.RECORDING or (stage is Stage.OPEN and tracked.root is tracked and not tracked.settled)):
             return proceed(module, args, kwargs)
-        start = settled_time()
-        result = proceed(module, args, kwargs)
-        seconds = settled_time() - start
+        result, seconds = timed(proceed, module, args, kwargs)
         tracked.seconds += seconds
         if signature:
             signature.seconds += seconds
@@ -153,7 +152,8 @@ class Tuner:
                     del self._waiting[tracked]
                 ripe = worthwhile([w for w in ripe if w.samples and w.stage in (Stage.RECORDING, Stage.TUNED)])
             report = tune_round(ripe) if ripe else None
-            self.reports.extend([report] if report else [])
+            if report:
+                self.reports.append(report)
             return report
         finally:
             self._thread.closed = closed
@@ -162,9 +162,9 @@ class Tuner:
     def stats(self) -> dict[str, Any]:
         with self._lock:
             modules = list(self._modules)
-        reasons = sum((w.reasons + w.wrapped.dispatcher.reasons for w in modules), collections.Counter[str]())
-        tuned = sum(tracked.served + tracked.wrapped.dispatcher.tuned for tracked in modules)
-        return {"tuned": tuned, "fallback": sum(reasons.values()), "reasons": dict(reasons)}
+        return summed(
+            [stats for tracked in modules for stats in (*tracked.earlier_stats, tracked.wrapped.dispatcher.stats)]
+        )
 
     def release(self) -> None:
         """Drop all tuned code and samples."""

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 
 from aitune._base.host import device_of
-from aitune._builtin.inspect.holdings import function_for, outermost, preserved_buffers, required_places
+from aitune._builtin.datasets.readers import open_dataset
+from aitune._builtin.inspect.holdings import function_for, outermost, required_places
 from aitune._builtin.optimize.descent import Descent
 from aitune._builtin.optimize.placement import Placement
 from aitune._builtin.strategy.base import TuneStrategy
-from aitune._capture.datasets import Batches, open_dataset
+from aitune._capture.recorder import Batches
 from aitune._runtime.adapter import adapter_for
 from aitune._runtime.module import Module, state_of
 from aitune._search.options import Options
-from aitune._search.run import tuning_run
-from aitune._spec.state import preserved_randomness
+from aitune._search.run import Run, run_tuning
+from aitune._spec.state import preserved_randomness, preserved_state
 
 
 def optimize(
@@ -53,18 +54,16 @@ def optimize(
         elif not is_module and inference_function is None:
             function = _pipeline_function(obj, outermost(places), batches) or function
         whole = is_module and inference_function is None
-        run = stack.enter_context(tuning_run(options))
         stack.enter_context(placement)
         if not whole:  # otherwise recording sees to both
             stack.enter_context(_on_device(obj, outermost(places), options))
-            stack.enter_context(preserved_buffers(places))
-        descent = Descent(run, placement, function, batches, intercept=inference_function is not None)
-        with preserved_randomness():
-            descent.tune(whole)
-        placement.prune(run.winners())
-        if not options.dry_run:
-            run.install()
-            run.check_end_to_end(function, run.recorders[-1].example)
+            stack.enter_context(preserved_state(outermost(places)))
+
+        def find_plans(run: Run) -> None:
+            Descent(run, placement, function, batches, intercept=inference_function is not None).tune(whole)
+            placement.prune(run.winners())
+
+        run_tuning(options, find_plans, function)
     return result
 
 

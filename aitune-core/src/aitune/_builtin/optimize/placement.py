@@ -58,5 +58,6 @@ class Placement:
         pass
 
     def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
-        for wrapped in list(self._placed) if failure else ():
-            self._unwrap(wrapped)
+        if failure:
+            for wrapped in list(self._placed):
+                self._unwrap(wrapped)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
 import json
@@ -15,16 +16,17 @@ from typing import Any
 import torch
 
 from aitune._base.files import replacing
-from aitune._builtin.inspect.holdings import checked_count, function_for, preserved_buffers, required_places
-from aitune._builtin.inspect.stopwatch import beside, settled_time
+from aitune._base.host import timed
+from aitune._builtin.datasets.readers import DataLoaderFactory, as_call, open_dataset
+from aitune._builtin.inspect.holdings import function_for, outermost, required_places
 from aitune._builtin.profile.device import device_seconds
 from aitune._builtin.profile.regions import Regions, label_of
 from aitune._builtin.profile.result import Profile
-from aitune._capture.datasets import DataLoaderFactory, as_call, open_dataset
-from aitune._capture.recorder import copied
+from aitune._capture.recorder import copied, on_device_of
+from aitune._search.options import checked_count
 from aitune._spec.calls import autocast_state, inference
 from aitune._spec.graph import Sample
-from aitune._spec.state import preserved_randomness
+from aitune._spec.state import preserved_randomness, preserved_state
 from aitune._spec.tree import flatten
 
 SCHEMA_VERSION = 1
@@ -58,13 +60,10 @@ def profile(
     def run(call: Sample) -> float:
         args, kwargs = copied(call)
         if function is obj and isinstance(obj, torch.nn.Module):
-            args, kwargs = beside(obj, args, kwargs)
-        current = _rebound(function)
-        start = settled_time()
-        current(*args, **kwargs)
-        return settled_time() - start
+            args, kwargs = on_device_of(obj, args, kwargs)
+        return timed(functools.partial(_rebound(function), *args, **kwargs))[1]
 
-    with preserved_randomness(), preserved_buffers(places), inference(autocast_state()), regions.watching():
+    with preserved_randomness(), preserved_state(outermost(places)), inference(autocast_state()), regions.watching():
         calls = itertools.cycle(_calls(input_data))
         for call in itertools.islice(calls, warmup_runs):
             run(call)

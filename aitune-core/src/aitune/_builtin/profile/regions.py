@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import inspect
-import sys
 import threading
 import time
 import types
@@ -17,7 +15,8 @@ from urllib.parse import quote
 import attrs
 import torch
 
-from aitune._base.intercept import Args, Kwargs, Proceed, identity, tapping
+from aitune._base.host import timed
+from aitune._base.intercept import Args, Kwargs, Proceed, identity, intercepting
 from aitune._builtin.inspect.holdings import depths, name_of
 from aitune._runtime.find import Place
 from aitune._runtime.module import Module, state_of
@@ -29,10 +28,6 @@ LABEL = "aitune region: "
 class Region:
     name: str
     kind: str  # "tuned", "untuned" or "method"
-
-
-def _is_tuned(module: torch.nn.Module) -> bool:
-    return isinstance(module, Module) and any(graph.live_variants() for graph in state_of(module).dispatcher.graphs)
 
 
 class Regions:
@@ -48,9 +43,8 @@ class Regions:
         self._main = {identity(place.module) for place in places if levels[place.path] <= top}
         self._thread = threading.get_ident()
         self._stack: list[Region] = []
-        self._since = 0.0
         self._traced: set[int] = set()
-        self._methods: dict[tuple[type, str], Any] = {}
+        self._methods: set[tuple[type, str]] = set()
         self._patches = contextlib.ExitStack()
         self.annotate = False
         self.seconds: dict[Region, float] = collections.defaultdict(float)
@@ -58,14 +52,14 @@ class Regions:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with tapping(self._tap), self._patches:
+        with intercepting(self._intercept), self._patches:
             yield
 
     def reset(self) -> None:
         self.seconds.clear()
         self.calls.clear()
 
-    def _tap(self, proceed: Proceed, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    def _intercept(self, proceed: Proceed, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
         key = identity(module)
         if (
             self._stack
@@ -78,29 +72,27 @@ class Regions:
         if not self._stack and key not in self._traced:
             self._traced.add(key)
             self._find_entry_point()
-        region = Region(name_of(self._places[key]), "tuned" if _is_tuned(module) else "untuned")
+        is_tuned = isinstance(module, Module) and state_of(module).is_tuned
+        region = Region(name_of(self._places[key]), "tuned" if is_tuned else "untuned")
         return self._inside(region, lambda: proceed(module, args, kwargs))
 
     def _inside(self, region: Region, call: Callable[[], Any]) -> Any:
-        self._charge()
         self._stack.append(region)
         self.calls[region] += 1
         try:
             with torch.profiler.record_function(label_of(region)) if self.annotate else contextlib.nullcontext():
-                return call()
+                # Not synchronised: the device's share is read from the trace.
+                result, seconds = timed(call, clock=time.perf_counter)
         finally:
-            self._charge()
             self._stack.pop()
-
-    def _charge(self) -> None:
-        now = time.perf_counter()
+        self.seconds[region] += seconds
         if self._stack:
-            self.seconds[self._stack[-1]] += now - self._since
-        self._since = now
+            self.seconds[self._stack[-1]] -= seconds
+        return result
 
     def _find_entry_point(self) -> None:
         """Make a region of the outermost method, of one of the object's modules, that led to this call."""
-        found, frame = None, sys._getframe().f_back
+        found, frame = None, inspect.currentframe()
         while frame:
             code = frame.f_code
             if code.co_varnames[:1] == ("self",) and not code.co_name.startswith("_"):
@@ -115,20 +107,15 @@ class Regions:
 
     def _patch(self, cls: type, name: str) -> None:
         """On the class, since tuned code would take a new attribute of the module for a change to it."""
-        original = self._methods[cls, name] = getattr(cls, name)
 
-        @functools.wraps(original)
-        def method(owner: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        def method(proceed: Proceed, owner: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
             place = self._places.get(identity(owner))
             if place is None or self._stack or threading.get_ident() != self._thread:
-                return original(owner, *args, **kwargs)
-            return self._inside(Region(f"{name_of(place)}.{name}", "method"), lambda: original(owner, *args, **kwargs))
+                return proceed(owner, args, kwargs)
+            return self._inside(Region(f"{name_of(place)}.{name}", "method"), lambda: proceed(owner, args, kwargs))
 
-        if name in vars(cls):
-            self._patches.callback(setattr, cls, name, original)
-        else:
-            self._patches.callback(delattr, cls, name)
-        setattr(cls, name, method)
+        self._methods.add((cls, name))
+        self._patches.enter_context(intercepting(method, cls, name))
 
 
 def label_of(region: Region) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import threading
 import uuid
 import weakref
@@ -17,34 +16,22 @@ from aitune._backend.backend import Backend, FlatBackend, Requirements
 from aitune._backend.compiled import CompiledBackend
 from aitune._backend.flat import FlatModule
 from aitune._backend.job import Job
+from aitune._backend.recipe import Recipe, recipe_of
 from aitune._backend.registry import load_backend, runner_of, save_backend
-from aitune._backend.transforms import Transformed
-from aitune._base.torch_private import BUFFERS, PARAMETERS
-from aitune._builtin.cuda_graphs.backend import CudaGraphs
 from aitune._builtin.eager import TorchEagerBackend
 from aitune._builtin.precision import ChannelsLast, Precision
-from aitune._capture.reference import converted_copy
 from aitune._spec.graph import GraphSpec, Sample, Shapes, TensorSpec, ValueSpec, shapes_of
+from aitune._spec.tensors import converted_copy, tensor_refs, tensors_of
 from aitune._spec.tree import TENSOR, Tree
 
-Seat = tuple[int, str, str, int]
+ParameterRef = tuple[int, str, str, int]
 """Where a weight sits: the submodule's number, the table and the name there, and the weight's own number."""
 
 
-def weights_of(module: torch.nn.Module) -> tuple[list[torch.Tensor], list[Seat]]:
-    """Every tensor that the module holds, once each, and all the places that hold them."""
-    numbers: dict[int, int] = {}
-    weights: list[torch.Tensor] = []
-    seats: list[Seat] = []
-    for index, part in enumerate(module.modules()):
-        for table in (PARAMETERS, BUFFERS, "__dict__"):
-            for name, value in getattr(part, table).items():
-                if isinstance(value, torch.Tensor):
-                    if id(value) not in numbers:
-                        numbers[id(value)] = len(weights)
-                        weights.append(value)
-                    seats.append((index, table, name, numbers[id(value)]))
-    return weights, seats
+def parameter_refs(module: torch.nn.Module) -> list[ParameterRef]:
+    parts = {id(part): number for number, part in enumerate(module.modules())}
+    weights = {id(weight): number for number, weight in enumerate(tensors_of(module))}
+    return [(parts[id(r.owner)], r.table, r.name, weights[id(r.tensor)]) for r in tensor_refs(module.named_modules())]
 
 
 class _Weightless(torch.nn.Module):
@@ -54,20 +41,20 @@ class _Weightless(torch.nn.Module):
         super().__init__()
         self.flat = FlatModule(converted_copy(module, lambda tensor: tensor), graph)
         self.training, self._inputs = module.training, len(graph.input_spec.tensors)
-        self._seats = weights_of(self.flat.module)[1]
-        self._seat(None)
+        self._refs = parameter_refs(self.flat.module)
+        self._set_weights(None)
 
-    def _seat(self, weights: Sequence[torch.Tensor] | None) -> None:
+    def _set_weights(self, weights: Sequence[torch.Tensor] | None) -> None:
         parts = list(self.flat.module.modules())
-        for index, table, name, number in self._seats:
+        for index, table, name, number in self._refs:
             getattr(parts[index], table)[name] = None if weights is None else weights[number]
 
     def forward(self, *tensors: torch.Tensor) -> Any:
-        self._seat(tensors[self._inputs :])
+        self._set_weights(tensors[self._inputs :])
         try:
             return self.flat.forward(*tensors[: self._inputs])
         finally:
-            self._seat(None)
+            self._set_weights(None)
 
 
 def _with_weights(graph: GraphSpec, weights: Sequence[torch.Tensor]) -> GraphSpec:
@@ -87,7 +74,7 @@ class _Code:
 
     def __init__(self, backend: Backend, graph: GraphSpec, token: str) -> None:
         self.backend, self.token, self.run = backend, token, runner_of(backend, graph)
-        self.lock = threading.Lock()  # Python code that it runs seats the weights in one copy of the module
+        self.lock = threading.Lock()  # Python code that it runs puts the weights into one copy of the module
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Code:
         return self
@@ -115,7 +102,7 @@ class SharedCode(FlatBackend):
     def _inner_call(
         module: torch.nn.Module, graph: GraphSpec, data: list[Sample]
     ) -> tuple[torch.nn.Module, GraphSpec, list[Sample]]:
-        weights = [weight.detach().contiguous() for weight in weights_of(module)[0]]
+        weights = [weight.detach().contiguous() for weight in tensors_of(module)]
         samples: list[Sample] = [((*graph.tensors(sample), *weights), {}) for sample in data]
         return _Weightless(module, graph), _with_weights(graph, weights), samples
 
@@ -133,10 +120,10 @@ class SharedCode(FlatBackend):
             weightless, graph, samples = self._inner_call(module, graph_spec, data)
             built = self._inner.build(weightless, graph, samples, device, cache_dir)
             self.code = _Code(built, graph, uuid.uuid4().hex)
-        return self._bound(module, graph_spec)
+        return self.bind(module, graph_spec)
 
-    def _bound(self, module: torch.nn.Module, graph_spec: GraphSpec) -> SharedCode:
-        weights = weights_of(module)[0]
+    def bind(self, module: torch.nn.Module, graph_spec: GraphSpec) -> SharedCode:
+        weights = tensors_of(module)
         self.graph_spec, self.shares_weights = graph_spec, all(weight.is_contiguous() for weight in weights)
         self._weights = [weight.detach().contiguous() for weight in weights]
         return self
@@ -168,37 +155,34 @@ class SharedCode(FlatBackend):
         if (code := _loaded.get(key)) is None:
             weightless, graph, _ = cls._inner_call(module, graph_spec, [])
             code = _loaded[key] = _Code(load_backend(state["inner"], folder, weightless, graph, device), graph, key[0])
-        return cls(None, code)._bound(module, graph_spec)
+        return cls(None, code).bind(module, graph_spec)
 
     def host_requirements(self) -> Requirements:
         return self._inner.host_requirements()
 
 
-def _only_casts(backend: Transformed) -> bool:
+def _only_casts(recipe: Recipe) -> bool:
     """Other transforms may pack weights into forms that cannot be passed as tensors."""
-    return all(isinstance(step, (Precision, ChannelsLast)) for step in backend.transforms)
+    return all(isinstance(step, (Precision, ChannelsLast)) for step in recipe.transforms)
 
 
-def lifted(backend: Backend, device: torch.device) -> Backend:
-    """`backend` with its compiler made shareable. Precision and replay stay outside, since each block has its own."""
-    if type(backend) is CudaGraphs:
-        return CudaGraphs(lifted(backend.backend, device), backend.required)
-    if type(backend) is Transformed and _only_casts(backend):
-        return Transformed(lifted(backend.backend, device), backend.transforms)
+def with_shared_code(recipe: Recipe, device: torch.device) -> Recipe:
+    """`recipe` with its compiler made shareable. Precision and replay stay outside, since each block has its own."""
+    backend = recipe.backend
     compiles = isinstance(backend, CompiledBackend) or backend.calls_forward
     # A wider tolerance marks a backend that quantises, and so needs the weights as they are.
-    suits = compiles and backend.default_tolerance is None and not backend.why_unavailable(device)
-    return SharedCode(backend) if suits else backend
+    if compiles and _only_casts(recipe) and backend.default_tolerance is None and not backend.why_unavailable(device):
+        return recipe.changed(shared_code=SharedCode)
+    return recipe
 
 
-def sibling(built: Backend) -> Backend | None:
-    """An unbuilt backend like `built` that needs no compiling for an identical block, if there is one."""
-    if type(built) is SharedCode:
-        return SharedCode(None, built.code)
-    if type(built) is TorchEagerBackend:
-        return TorchEagerBackend(built.config)
-    if type(built) is CudaGraphs and (inner := sibling(built.backend)):
-        return CudaGraphs(inner, built.required)
-    if type(built) is Transformed and _only_casts(built) and (inner := sibling(built.backend)):
-        return Transformed(inner, copy.deepcopy(built.transforms))
+def reusing(built: Backend) -> Recipe | None:
+    """A recipe like `built`'s that needs no compiling for an identical block, if there is one."""
+    recipe = recipe_of(built)
+    if not _only_casts(recipe):
+        return None
+    if type(recipe.backend) is SharedCode:
+        return recipe.changed(backend=SharedCode(None, recipe.backend.code))
+    if type(recipe.backend) is TorchEagerBackend:
+        return recipe.changed(backend=TorchEagerBackend(recipe.backend.config))
     return None

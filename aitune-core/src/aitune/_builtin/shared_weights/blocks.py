@@ -3,107 +3,86 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 import attrs
 import torch
 
-from aitune._backend.backend import Candidate
-from aitune._base.events import Event, emit
-from aitune._builtin.shared_weights.backend import lifted, sibling, weights_of
-from aitune._builtin.strategy.base import TuneStrategy
+from aitune._base.events import Event, announced, emit
+from aitune._builtin.shared_weights.backend import parameter_refs, reusing, with_shared_code
 from aitune._cache.fingerprint import digest
-from aitune._cache.store import graph_folder
-from aitune._capture.learn import Graph
-from aitune._report.report import GraphReport
-from aitune._runtime.plan import Plan, Variant
+from aitune._capture.task import Task
+from aitune._runtime.plan import Plan
 from aitune._runtime.wrapper_state import WrapperState
-from aitune._search.config import SearchConfig
+from aitune._search.config import Policy
 from aitune._search.options import Options
-from aitune._search.phases import Attempt
-from aitune._search.search import Contest
+from aitune._search.run import Run, Searches
+from aitune._search.search import Search
 from aitune._spec.calls import inference
+from aitune._spec.tensors import tensors_of
 from aitune._spec.tree import TENSOR_TYPES
 
 
-@attrs.frozen(eq=False)
-class Work:
-    """One graph that is to be tuned."""
+def search_sharing_code(run: Run, searches: Searches) -> None:
+    """Find the plans of `searches`, compiling identical blocks once."""
+    alike: dict[Hashable, list[Search]] = {}
+    for wrapped, own in searches.items():
+        for search in own:
+            alike.setdefault(_likeness(wrapped, search.task), []).append(search)
+    for first, *others in alike.values():
+        if others:
+            rewrite = functools.partial(with_shared_code, device=first.task.device)
+            first.config = attrs.evolve(first.config, rewrite=rewrite)
+    run.search(searches, list(alike.values()), functools.partial(_follow, run.options))
 
-    wrapped: WrapperState
-    graph: Graph
-    strategy: TuneStrategy
-    report: GraphReport
 
-
-def _likeness(work: Work) -> Hashable:
+def _likeness(wrapped: WrapperState, task: Task) -> Hashable:
     """Equal for graphs that run the same operators, with the same constants, on tensors of the same kinds."""
-    module, spec = work.wrapped.module, work.graph.spec
-    if work.graph.findings.skip_reason or spec.output_spec is None or work.wrapped.strategies or work.wrapped.is_step:
-        return work
+    module, spec = task.module, task.spec
+    if task.findings.skip_reason or spec.output_spec is None or wrapped.strategies or wrapped.is_step:
+        return task
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-        return work
-    weights, seats = weights_of(module)
+        return task
+    weights = tensors_of(module)
     if not weights or any(type(weight) not in TENSOR_TYPES or weight.layout != torch.strided for weight in weights):
-        return work
+        return task
     return (
         tuple(map(type, module.modules())),
-        tuple(seats),
+        tuple(parameter_refs(module)),
         tuple((weight.shape, weight.dtype, weight.device) for weight in weights),
-        work.graph.findings.digest,
+        task.findings.digest,
         (spec.input_spec, spec.output_spec, spec.batch_sizes, spec.positional, spec.training, spec.autocast),
-        id(work.wrapped.strategy),
+        id(wrapped.strategy),
     )
 
 
-def grouped(work: Sequence[Work]) -> list[list[Work]]:
-    groups: dict[Hashable, list[Work]] = {}
-    for item in work:
-        groups.setdefault(_likeness(item), []).append(item)
-    return list(groups.values())
+def _follow(options: Options, policy: Policy, search: Search, first: Search, plan: Plan) -> Plan | None:
+    """`first`'s plan for an identical block, verified on this one's own weights and samples.
 
-
-def for_sharing(terms: SearchConfig, device: torch.device) -> SearchConfig:
-    return attrs.evolve(terms, rewrite=functools.partial(lifted, device=device))
-
-
-def follow(work: Work, leader: Work, tuned: Plan, options: Options, terms: SearchConfig) -> Plan | None:
-    """`leader`'s choice for an identical block, verified on this one's own weights and samples.
-
-    None if that choice cannot be shared or is wrong here, so that the block needs a contest of its own.
+    None if that plan cannot be shared or is wrong here, so that the block needs a search of its own.
     """
-    wrapped, graph, spec = work.wrapped, work.graph, work.graph.spec
-    if not tuned.live_variants():
-        work.report.reason = f"as for {leader.wrapped.name}, {leader.report.reason}"
-        return attrs.evolve(tuned, spec=spec)
-    backends = {route: sibling(route.active.backend) for route in tuned.live_variants() if route.active}
-    if not all(backends.values()):
-        return None
-    routes: dict[Variant, Variant] = {}
-    trials = []
-    key = digest(leader.wrapped.name, spec.name, wrapped.name)  # the folder holds only logs
-    emit(Event("graph_started", wrapped.name, spec.name))
-    try:
-        with graph_folder(wrapped.name, key, options.cache_dir) as folder, inference(spec.autocast):
-            spec.widen_batch(max(tuned.routes))
-            contest = Contest(wrapped.module, wrapped.name, spec, graph.data, graph.device, folder, terms, key)
-            contest._sizes = sorted(tuned.routes)
-            for number, (route, backend) in enumerate(backends.items()):
-                assert backend is not None
-                attempt = Attempt(contest._subject, Candidate(backend), work.strategy.backends is not None, number)
-                attempt.prepare()
-                if not attempt.ended:
-                    attempt.build(route.tolerance is not None)
-                if attempt.route is None:
-                    return None
-                routes[route] = attempt.route
-                serves = [size for size, chosen in tuned.routes.items() if chosen is route]
-                timed = next(trial for trial in leader.report.selected if serves[0] in trial.serves)
-                attempt.update(status="selected", serves=serves, notes=[f"code and timings of {leader.wrapped.name}"])
-                attempt.update(latency_ms=timed.latency_ms, baseline_ms=timed.baseline_ms)
-                trials.append(attempt.trial)
-                emit(Event("trial_finished", wrapped.name, spec.name, attempt.trial.candidate, trial=attempt.trial))
-        work.report.trials, work.report.cached = trials, leader.report.cached
-    finally:
-        emit(Event("graph_finished", wrapped.name, spec.name))
-    return attrs.evolve(tuned, spec=spec, routes={size: r and routes[r] for size, r in tuned.routes.items()})
+    task = search.task
+    if not plan.live_variants():
+        search.report.reason = f"as for {first.task.name}, {first.report.reason}"
+        return attrs.evolve(plan, spec=task.spec)
+    variants, trials = {}, []
+    with announced(task.name, task.spec.name), search, inference(task.spec.autocast):
+        search.task = task.with_batch_sizes(bucket.batch_size for bucket in plan.variants)
+        search.open(options.cache_dir, digest(first.task.name, task.spec.name, task.name))  # it holds only logs
+        for variant, code in plan.live_variants().items():
+            if (recipe := reusing(code.backend)) is None:
+                return None
+            recipe = recipe.changed(named=policy.backends is not None)
+            progress = search.add(recipe)
+            search.prepare(recipe)
+            if (own := search.build(recipe)) is None:
+                return None
+            serves = [bucket.batch_size for bucket, chosen in plan.variants.items() if chosen is variant]
+            timed = next(trial for trial in first.report.selected if serves[0] in trial.serves)
+            search.update(recipe, status="selected", serves=serves, notes=[f"code and timings of {first.task.name}"])
+            search.update(recipe, latency_ms=timed.latency_ms, baseline_ms=timed.baseline_ms)
+            variants[variant] = own
+            trials.append(progress.trial)
+            emit(Event("trial_finished", task.name, task.spec.name, progress.trial.candidate, trial=progress.trial))
+    search.report.trials, search.report.cached = trials, first.report.cached
+    return attrs.evolve(plan.replacing(variants), spec=task.spec)

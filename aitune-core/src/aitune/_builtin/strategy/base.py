@@ -9,20 +9,25 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import attrs
 import torch
 
 from aitune._backend.backend import Backend
-from aitune._backend.export import forget_export
+from aitune._backend.registry import unbuilt_copy
+from aitune._base.config import config as settings
 from aitune._base.events import phase
 from aitune._builtin.eager import TorchEagerBackend
 from aitune._builtin.strategy.max_batch import search_max_batch_size
-from aitune._capture.reference import check_without_original
+from aitune._builtin.strategy.plan_cache import cached_plan, plan_folder, store_plan
+from aitune._builtin.strategy.search import StrategySearch, current, plan_for, search_for
+from aitune._capture.task import Task
+from aitune._runtime.plan import Plan
 from aitune._runtime.scope import diverted
 from aitune._search.candidates import checked_backends
-from aitune._search.config import Rules
-from aitune._search.phases import verified_route
+from aitune._search.config import Policy, SearchConfig
+from aitune._search.options import Options
 from aitune._search.profiling import (
     MAX_BATCH_SIZE,
     ProfilingConfig,
@@ -30,8 +35,9 @@ from aitune._search.profiling import (
     ThroughputSaturatedProfilingStopStrategy,
     powers_of_two,
 )
-from aitune._search.search import Contest, current_contest
+from aitune._search.search import Search
 from aitune._spec.calls import inference
+from aitune._spec.compare import paired
 from aitune._spec.graph import GraphSpec, Sample, cloned
 from aitune.errors import CorrectnessCheckError, TuningError
 
@@ -39,7 +45,8 @@ logger = logging.getLogger("aitune")
 
 Self = TypeVar("Self", bound="TuneStrategy")
 
-_SEARCH_SHARE = 0.2  # of the time that is left
+# Of the time that is left, since the builds are still to come.
+_SEARCH_SHARE = 0.2
 
 
 class TuneStrategy(abc.ABC):
@@ -55,8 +62,10 @@ class TuneStrategy(abc.ABC):
     """What it raises reaches the caller of `ait.tune`, whatever `ignore_failing_modules` says."""
     searches_max_batch_size = False
     """It searches for the largest batch size unless the user gave `batch_sizes`."""
+    benchmarks_all = False
+    """It calls `benchmark_all(self.backends)`, so their compile jobs may run early, beside an earlier graph's."""
     races_all = False
-    """It calls `race(self.backends)`, so their compile jobs may run early, beside an earlier graph's."""
+    """The earlier name of `benchmarks_all`. Set either."""
     cacheable = False
     """Its choice follows from its attributes and the measurements, so a later run may reuse it."""
 
@@ -68,6 +77,10 @@ class TuneStrategy(abc.ABC):
     _searches: bool | None = None
     _search_backend_class: type[Backend] = TorchEagerBackend
     _search_config: ProfilingConfig | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.benchmarks_all = cls.races_all = vars(cls).get("races_all", cls.benchmarks_all)
 
     def __init__(
         self,
@@ -93,7 +106,7 @@ class TuneStrategy(abc.ABC):
         device: torch.device,
         cache_dir: Path,
     ) -> Backend:
-        """Return a built backend: what `self.contest()` awards, or one built here."""
+        """Return a built backend: what `self.current_search()` selects, or one built here."""
 
     def tune(
         self,
@@ -105,16 +118,43 @@ class TuneStrategy(abc.ABC):
         cache_dir: Path,
     ) -> Backend:
         """Tune one graph, and return the backend that serves it."""
-        with self._holding(module, name, graph_spec, data, device, cache_dir) as contest:
-            wanted, searches = self._more_sizes(contest._terms.batch_sizes_given)
+        with self._searching(module, name, graph_spec, data, device, cache_dir) as search:
+            wanted, searches = self._more_sizes(search.config.batch_sizes_given)
             if searches:
                 found = self.find_max_batch_size(module, name, graph_spec, data, device, cache_dir)
                 tried = wanted or (self._search_config or ProfilingConfig()).batch_sizes
                 wanted = [size for size in tried if size <= found]
             if graph_spec.batch_axis and wanted:
-                graph_spec.widen_batch(max(wanted))
-                contest._sizes = sorted({*contest._sizes, *wanted})
-            return self._tune(module, name, graph_spec, data, contest._device, contest._folder)
+                search.task = search.task.with_batch_sizes([*search.task.batch_sizes, *wanted])
+            return self._tune(module, name, graph_spec, data, search.task.device, search.task.folder)
+
+    def __aitune_policy__(self, options: Options, config: SearchConfig) -> Policy:
+        """This strategy for one graph, as the kernel takes it."""
+        own = _with_own_backends(self)
+        has_fixed_sizes = not any(self._more_sizes(config.batch_sizes_given))
+
+        def select(search: Search) -> Plan:
+            folder = plan_folder(search.task, own, options)
+            if folder and (plan := cached_plan(folder, search, named=own.backends is not None)):
+                return plan
+            token = current.set(search)
+            try:
+                plan = plan_for(search, own.tune(*_arguments(search.task), search.task.folder))
+            finally:
+                current.reset(token)
+            if folder:
+                store_plan(folder, search, plan)
+            return plan
+
+        def compiles_early(task: Task) -> bool:
+            folder = plan_folder(task, own, options)
+            return self.benchmarks_all and has_fixed_sizes and not (folder and folder.exists())
+
+        def dry_run(task: Task) -> None:
+            own.tune_dry_run(*_arguments(task), settings.cache_dir)
+
+        configured = self._configured(config)
+        return Policy(own.describe(), configured, own.backends, self.raises_on_failure, select, compiles_early, dry_run)
 
     def _more_sizes(self, given: bool) -> tuple[list[int], bool]:
         """Batch sizes to measure beside the recorded ones, and whether to search for the largest."""
@@ -140,15 +180,16 @@ class TuneStrategy(abc.ABC):
         )
         logger.info("Dry run: would tune %s %s", name, plan)
 
-    def contest(self) -> Contest:
-        """The contest for the graph being tuned. Call it from `_tune`."""
-        contest = current_contest.get()
-        if contest is None:
-            raise TuningError("No graph is being tuned: call contest() from _tune, and start with tune().")
-        return contest
+    def current_search(self) -> StrategySearch:
+        """The search for the graph being tuned. Call it from `_tune`."""
+        if (search := current.get()) is None:
+            raise TuningError("No graph is being tuned: call current_search() from _tune, and start with tune().")
+        return StrategySearch(*_arguments(search.task), search.task.folder)
+
+    contest = current_search  # its earlier name, which stays
 
     @contextlib.contextmanager
-    def _holding(
+    def _searching(
         self,
         module: torch.nn.Module,
         name: str,
@@ -156,27 +197,26 @@ class TuneStrategy(abc.ABC):
         data: list[Sample],
         device: torch.device,
         folder: Path,
-    ) -> Iterator[Contest]:
-        """The run's contest for this graph or, outside a run, a new one, under this strategy's rules."""
-        contest = current_contest.get()
-        own = contest is None or contest._graph is not graph or contest._module is not module
-        if own or contest is None:
-            contest = Contest(module, name, graph, list(data), device, folder, contest._terms if contest else None)
-        token, outer = current_contest.set(contest), contest._rules
-        contest._rules = self._rules()
-        try:
+    ) -> Iterator[Search]:
+        """The search for this graph, with this strategy's switches."""
+        search = search_for(module, name, graph, data, device, folder)
+        with contextlib.ExitStack() as stack:
+            if search is not current.get():
+                stack.enter_context(search)
+            stack.callback(setattr, search, "config", search.config)
+            stack.callback(current.reset, current.set(search))
+            search.config = self._configured(search.config)
             with inference(graph.autocast), diverted():
-                yield contest
-        finally:
-            contest._rules = outer
-            current_contest.reset(token)
-            if own:
-                forget_export(graph)
+                yield search
 
-    def _rules(self) -> Rules:
-        threshold = 1 + self.min_speedup_threshold_percent / 100
-        profiling = self.profiling_config or ProfilingConfig()
-        return Rules(self._checks_correctness, self._validates_performance, threshold, profiling)
+    def _configured(self, config: SearchConfig) -> SearchConfig:
+        return attrs.evolve(
+            config,
+            check_correctness=self._checks_correctness,
+            validate_performance=self._validates_performance,
+            min_speedup=1 + self.min_speedup_threshold_percent / 100,
+            profiling=self.profiling_config or ProfilingConfig(),
+        )
 
     def describe(self) -> str:
         names = ", ".join(backend.describe() for backend in self.backends) if self.backends else ""
@@ -191,20 +231,20 @@ class TuneStrategy(abc.ABC):
         return twin
 
     def check_correctness(self, backend: Backend, name: str, graph_spec: GraphSpec, data: list[Sample]) -> None:
-        """Raise `CorrectnessCheckError` unless the built `backend` answers as the original does."""
+        """Raise `CorrectnessCheckError` unless the built `backend` answers as eager does."""
         if not self._checks_correctness:
             return
-        contest, module = current_contest.get(), graph_spec.origin()
-        module = contest._module if contest and contest._graph is graph_spec else module
+        search = current.get()
+        module = search.task.module if search and search.task.spec is graph_spec else graph_spec.origin()
         try:
             if module is None:
                 for sample in data:
                     answer = backend.make_runner(graph_spec)(list(map(cloned, graph_spec.tensors(sample))))
-                    check_without_original(answer, graph_spec)
+                    _check_without_eager(answer, graph_spec)
                 return
             device = graph_spec.input_spec.tensors[0].device
-            with self._holding(module, name, graph_spec, data, device, Path()) as contest:
-                verified_route(contest._subject, backend, contest._terms.tolerance_for(backend))
+            with self._searching(module, name, graph_spec, data, device, Path()) as search:
+                search.evaluator.verify(search.task, backend, search.config.tolerance_for(backend))
         except CorrectnessCheckError as error:
             raise CorrectnessCheckError(f"{backend.describe()} is wrong on {name}: {error}", error.error) from None
 
@@ -220,12 +260,14 @@ class TuneStrategy(abc.ABC):
         """Double the batch until throughput stops rising or memory runs out, and widen the graph to that size."""
         config = self._search_config or self.profiling_config or ProfilingConfig()
         with (
-            self._holding(module, name, graph_spec, data, device, cache_dir) as contest,
+            self._searching(module, name, graph_spec, data, device, cache_dir) as search,
             phase("find_max_batch_size", name, graph_spec.name),
         ):
-            deadline = time.monotonic() + _SEARCH_SHARE * contest._terms.seconds_left()
+            deadline = time.monotonic() + _SEARCH_SHARE * search.config.seconds_left()
             folder, backend = Path(cache_dir) / "find_max_batch_size", self._search_backend_class()
-            found = search_max_batch_size(backend, module, graph_spec, data, contest._device, folder, config, deadline)
+            found = search_max_batch_size(
+                backend, module, graph_spec, data, search.task.device, folder, config, deadline
+            )
         graph_spec.widen_batch(found)
         return found
 
@@ -273,3 +315,31 @@ class TuneStrategy(abc.ABC):
                 throughput_cutoff_threshold, throughput_backoff_limit
             ),
         )
+
+
+def _arguments(task: Task) -> tuple[torch.nn.Module, str, GraphSpec, list[Sample], torch.device]:
+    return task.module, task.name, task.spec, task.samples, task.device
+
+
+def _with_own_backends(strategy: TuneStrategy) -> TuneStrategy:
+    """A `_tune` may build the backends that its strategy holds in place, so each graph gets copies."""
+    copies: dict[str, Any] = {}
+    for name, value in vars(strategy).items():
+        if isinstance(value, Backend):
+            copies[name] = unbuilt_copy(value)
+        elif type(value) in (list, tuple) and value and all(isinstance(item, Backend) for item in value):
+            copies[name] = type(value)(map(unbuilt_copy, value))
+    twin = copy.copy(strategy) if copies else strategy
+    vars(twin).update(copies)
+    return twin
+
+
+def _check_without_eager(backend_output: Any, graph: GraphSpec) -> None:
+    """All that can be checked once the recorded module is gone: finite values, and the sizes that never varied."""
+    for index, (name, _, tensor) in enumerate(paired(backend_output, backend_output)):
+        if not bool(tensor.isfinite().all()):
+            raise CorrectnessCheckError(f"{name} holds NaN or infinity")
+        specs = graph.output_spec.tensors[index : index + 1] if graph.output_spec else ()
+        for shape in (spec.shape for spec in specs):
+            if len(shape) != tensor.ndim or any(a not in ("?", b) for a, b in zip(shape, tensor.shape, strict=True)):
+                raise CorrectnessCheckError(f"{name} has the shape {tuple(tensor.shape)}, not {shape}")

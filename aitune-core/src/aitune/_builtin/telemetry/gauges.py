@@ -31,7 +31,7 @@ class Host:
 
 
 class Gpu:
-    """The card that torch calls `index`. NVML's own numbers ignore CUDA_VISIBLE_DEVICES, so it is found by UUID."""
+    """The GPU that torch calls `index`. NVML's own numbers ignore CUDA_VISIBLE_DEVICES, so it is found by UUID."""
 
     def __init__(self, nvml: Any, index: int) -> None:
         self._nvml, self._index = nvml, index
@@ -43,12 +43,12 @@ class Gpu:
         self._uuid = nvml.nvmlDeviceGetUUID(self._handle)
 
     def read(self) -> list[Any]:
-        nvml, card = self._nvml, self._handle
+        nvml, handle = self._nvml, self._handle
         readings = (
-            lambda: nvml.nvmlDeviceGetUtilizationRates(card).gpu,
+            lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu,
             # Version 1 counts the driver's reserve as used, unlike nvidia-smi.
-            lambda: round(nvml.nvmlDeviceGetMemoryInfo(card, nvml.nvmlMemory_v2).used / 1e6, 1),
-            lambda: nvml.nvmlDeviceGetPowerUsage(card) / 1e3,
+            lambda: round(nvml.nvmlDeviceGetMemoryInfo(handle, nvml.nvmlMemory_v2).used / 1e6, 1),
+            lambda: nvml.nvmlDeviceGetPowerUsage(handle) / 1e3,
         )
         return [self._index, self._uuid, *map(self._if_supported, readings)]
 

@@ -22,6 +22,7 @@ from aitune._base.text import printable, summary
 
 logger = logging.getLogger("aitune")
 
+# NVML's own counters change no faster.
 INTERVAL_S = 0.1
 _COLUMNS = ("timestamp", "pid", "phase", "module", "graph", "candidate")
 
@@ -68,7 +69,9 @@ class Sampler:
             try:
                 host = self._host.read()  # when idle too, so that the next row covers only its own interval
                 now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
-                for gpu in ([gpu.read() for gpu in self._gpus] or [[]]) if labels[0] else ():
+                if not labels[0]:
+                    return
+                for gpu in [gpu.read() for gpu in self._gpus] or [[]]:
                     self._writer.writerow([now, os.getpid(), *map(_cell, labels), *host, *gpu])
             except OSError as error:
                 logger.warning("Hardware metrics stop here: %s", summary(error))

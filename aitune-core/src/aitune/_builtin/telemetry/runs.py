@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("aitune")
 
 SCHEMA_VERSION = 1
+# The file is rewritten whole, so it stays small.
 MAX_RUNS = 100
 _LOCK_WAIT_S = 10.0
 _PAUSE_S = 5.0  # between writes during a run, which may have thousands of graphs

@@ -11,13 +11,15 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from aitune._capture.collate import as_tensors, batch_length, collate, shape_key, take
+from aitune._builtin.datasets.collate import as_tensors, batch_length, collate, shape_key, take
+from aitune._capture.recorder import Batches
 from aitune._spec.graph import Sample
 from aitune._spec.tree import flatten
 
 # A stream may never end.
 MAX_STREAMED_SAMPLES = 1024
 MAX_STREAMED_BATCHES = 64
+# Enough samples to tell a number that varies from an option, and the most shapes to keep waiting.
 _PEERS = 64
 _EMPTY = "The dataset is empty. Give at least one real input."
 
@@ -37,18 +39,8 @@ class DataLoaderFactory:
         return DataLoader(samples, batch_sampler=rows, collate_fn=self.collate_fn, num_workers=self.num_workers)
 
 
-@attrs.frozen
-class Batches:
-    """A dataset that can be read many times. `own_size` is its batch size, if it came batched."""
-
-    _read: Callable[[int], Iterable[Any]]
-    own_size: int | None = None
-
-    def default_sizes(self) -> list[int]:
-        return sorted({1, 2, self.own_size or 1})
-
-    def calls(self, batch_size: int) -> Iterator[Sample]:
-        return map(as_call, self._read(batch_size))
+def _batches(read: Callable[[int], Iterable[Any]], own_size: int | None = None) -> Batches:
+    return Batches(lambda size: map(as_call, read(size)), own_size)
 
 
 def as_call(batch: Any) -> Sample:
@@ -66,7 +58,7 @@ def open_dataset(dataset: Any) -> Batches:
         return dataset
     if isinstance(dataset, DataLoaderFactory):
         factory = attrs.evolve(dataset, dataset=_indexable(dataset.dataset))
-        return Batches(factory.create_dataloader) if factory.collate_fn else open_dataset(factory.dataset)
+        return _batches(factory.create_dataloader) if factory.collate_fn else open_dataset(factory.dataset)
     if isinstance(dataset, DataLoader):
         loaded = list(itertools.islice(dataset, MAX_STREAMED_BATCHES))
         return _of_batches(loaded) if dataset.batch_sampler is not None else open_dataset(loaded)
@@ -80,7 +72,7 @@ def open_dataset(dataset: Any) -> Batches:
     samples = _indexable(dataset)
     if _is_tokenized_batch(samples[0]):
         return _of_batches([samples[index] for index in range(min(len(samples), MAX_STREAMED_SAMPLES))])
-    return Batches(lambda size: _stacked(samples, size))
+    return _batches(lambda size: _stacked(samples, size))
 
 
 def _is_tokenized_batch(item: Any) -> bool:
@@ -123,7 +115,7 @@ def _of_batches(batches: Sequence[Any]) -> Batches:
             for (batch, length), rows in filter(None, group):
                 yield take(batch, length, rows)
 
-    return Batches(read, filled[0][1])
+    return _batches(read, filled[0][1])
 
 
 def _stacked(samples: Any, size: int) -> Iterator[Any]:

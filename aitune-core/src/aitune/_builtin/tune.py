@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import attrs
 import torch
 
-from aitune._report.report import TuningReport
+from aitune._builtin.datasets.readers import open_dataset
+from aitune._report.report import TuningReport, joined
 from aitune._runtime.find import required_wrappers
 from aitune._search.options import DEFAULT_TIME_BUDGET_S, Options
-from aitune._search.run import tune_function
+from aitune._search.run import Run, run_tuning
 from aitune._spec.compare import Metric
+from aitune._spec.state import preserved_randomness
+from aitune.errors import TuningError
 
 
 def tune(
@@ -42,8 +44,8 @@ def tune(
         device: Where to move the modules and the batches. By default, modules stay where they are.
         dry_run: Record, log the plan, and build nothing.
         disable_external_logging: Let other libraries log only errors meanwhile.
-        clear_cache: Empty the cache of builds and verdicts first.
-        ignore_failing_modules: Leave a module that fails original, with a warning, instead of raising.
+        clear_cache: Empty the cache of builds and plans first.
+        ignore_failing_modules: Let a module that fails run eager, with a warning, instead of raising.
         tolerance: The largest error to accept. By default 1e-2, or a named quantising backend's own.
         metric: A function of (reference, output) that returns the error, in place of the relative norm.
         time_budget_s: Seconds for the whole run, after which the best so far is kept; None for no limit.
@@ -62,7 +64,20 @@ def tune(
         time_budget_s,
         build_timeout_s,
     )
-    return tune_function(func, dataset, options)
+    if not callable(func):
+        raise TypeError(f"func must be callable, such as the wrapped module, not a {type(func).__name__}.")
+
+    def find_plans(run: Run) -> None:
+        if not (searches := run.record(func, batches)):
+            raise TuningError(
+                "No samples were recorded: func reached no wrapped module. Call what ait.Module returned "
+                "(model = ait.Module(model)); calls through the old reference are not recorded."
+            )
+        run.search(searches)
+
+    with preserved_randomness():
+        batches = open_dataset(dataset)
+        return run_tuning(options, find_plans, func)
 
 
 def get_report(obj: Any) -> TuningReport:
@@ -72,7 +87,4 @@ def get_report(obj: Any) -> TuningReport:
     )
     if not reports:
         raise ValueError("This model has not been tuned yet. Call ait.tune or ait.optimize first.")
-    if len(reports) == 1:
-        return reports[0]
-    modules = [module for report in reports for module in report.modules]
-    return attrs.evolve(reports[-1], modules=modules, seconds=sum(r.seconds for r in reports), end_to_end_error=None)
+    return joined(reports)

@@ -1,0 +1,1 @@
+"""Every kind of dataset, as the batches that the kernel records."""

@@ -1,0 +1,52 @@
+"""Which modules are worth tuning, and which give way to their children: for `ait.optimize` and just in time."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from aitune._runtime.wrapper_state import WrapperState
+from aitune._search.run import Searches
+
+T = TypeVar("T")
+
+# Below this share of the time, no speed-up of a module shows in the whole call.
+MIN_SHARE = 0.02
+
+
+def count_parameters(module: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters() if not is_lazy(parameter))
+
+
+def worth_tuning(timings: Mapping[T, tuple[torch.nn.Module, float]], total: float) -> list[T]:
+    """Those with a fair share of `total` seconds. Modules of one class and size count together: they share a build."""
+    kinds = {key: (type(module), count_parameters(module)) for key, (module, _) in timings.items()}
+    spent: dict[Any, float] = collections.defaultdict(float)
+    for key, (_, seconds) in timings.items():
+        spent[kinds[key]] += seconds
+    return [key for key in timings if spent[kinds[key]] >= MIN_SHARE * total]
+
+
+def untunable(searches: Searches) -> set[WrapperState]:
+    """The modules of which every graph is skipped. Not one that only needs `.eval()`: its warning says so."""
+    found = set()
+    for wrapped, own in searches.items():
+        tasks = [search.task for search in own]
+        is_skipped = bool(tasks) and all(task.findings.skip_reason for task in tasks)
+        if is_skipped and not wrapped.is_step and not any(t.findings.stateful and t.spec.training for t in tasks):
+            found.add(wrapped)
+    return found
+
+
+def unbuildable(searches: Searches) -> set[WrapperState]:
+    """The modules for which every candidate failed. A slow or inaccurate one is no reason to try their parts."""
+    found = set()
+    for wrapped, own in searches.items():
+        statuses = {trial.status for search in own for trial in search.report.trials}
+        if statuses - {"skipped"} == {"failed"} and not wrapped.is_step:
+            found.add(wrapped)
+    return found

@@ -1,0 +1,57 @@
+"""A module's tensors: its parameters, its buffers, and those that it holds as plain attributes."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from aitune._base.torch_private import BUFFERS, PARAMETERS
+
+ATTRIBUTES = "__dict__"
+
+
+class TensorRef(NamedTuple):
+    """One place that holds a tensor: the submodule and its path, the table of it, and the name there."""
+
+    prefix: str
+    owner: torch.nn.Module
+    table: str
+    name: str
+    tensor: torch.Tensor
+
+    @property
+    def path(self) -> str:
+        return f"{self.prefix}.{self.name}".lstrip(".")
+
+
+def tensor_refs(parts: Iterable[tuple[str, torch.nn.Module]]) -> list[TensorRef]:
+    """Every tensor of these named modules. Saved shared code takes its weights in this order, so it never changes."""
+    return [
+        TensorRef(prefix, part, table, name, value)
+        for prefix, part in parts
+        for table in (PARAMETERS, BUFFERS, ATTRIBUTES)
+        for name, value in getattr(part, table).items()
+        if isinstance(value, torch.Tensor)
+    ]
+
+
+def distinct(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return list({id(tensor): tensor for tensor in tensors}.values())
+
+
+def tensors_of(module: torch.nn.Module) -> list[torch.Tensor]:
+    return distinct(ref.tensor for ref in tensor_refs(module.named_modules()))
+
+
+def converted_copy(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.nn.Module:
+    """A copy of `module` with `convert` applied to each tensor. What that leaves alone is shared, not copied."""
+    memo: dict[int, Any] = {}
+    for tensor in tensors_of(module):
+        new = convert(tensor.detach())
+        if isinstance(tensor, torch.nn.Parameter):
+            new = torch.nn.Parameter(new, requires_grad=False)
+        memo[id(tensor)] = new
+    return copy.deepcopy(module, memo)
