@@ -27,6 +27,18 @@ SAMPLED, UNSEEN = [(2, 8), (2, 12)], [(1, 8), (2, 12), (3, 17), (5, 6)]
 TOLERANCE = 1e-2
 
 
+def edge_calls(call: dict[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
+    """`call` with a padded row, and with repeated ids beside zeros, large values and small values."""
+    padded = {name: tensor.clone() for name, tensor in call.items()}
+    for name, tensor in padded.items():
+        if tensor.ndim > 1 and (tensor.is_floating_point() or "mask" in name or "ids" in name):
+            tensor[0, tensor.shape[1] * 2 // 3 + 1 :] = 0
+    repeated = {name: tensor[:, :1].expand_as(tensor).clone() for name, tensor in call.items() if "ids" in name}
+    floats = {name: tensor for name, tensor in call.items() if tensor.is_floating_point()}
+    scaled = [{name: scale * tensor for name, tensor in floats.items()} for scale in (0.0, 30.0, 1e-3)]
+    return [padded, *({**call, **repeated, **changes} for changes in scaled)]
+
+
 def try_one(name: str, folder: Path) -> dict[str, Any]:
     _, make, inputs = ARCHITECTURES[name]
     torch.manual_seed(0)
@@ -38,6 +50,7 @@ def try_one(name: str, folder: Path) -> dict[str, Any]:
     loaded = ait.load(make(), ait.save(fast, folder / "model.ait"))
     with torch.no_grad():
         calls = [inputs(*size) for size in UNSEEN for _ in range(2)]  # the first call of a shape is checked anyway
+        calls += edge_calls(inputs(*SAMPLED[-1]))  # at a known shape, where no check would catch a fault
         errors = [error_of(model(**call), wrapper(**call)) for wrapper in (fast, loaded) for call in calls]
     graphs = [graph for _, graph in ait.get_report(fast).graphs()]
     trials = [trial for graph in graphs for trial in graph.trials]

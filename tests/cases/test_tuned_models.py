@@ -150,6 +150,26 @@ def test_the_original_answers_from_the_call_that_fails_on(kind, register, warned
     kind.assert_serves(fast)
 
 
+@over(KINDS)
+@torch.no_grad()
+def test_an_edit_through_data_shows_on_the_next_call_and_can_be_undone(kind):
+    model = kind.model()
+    fast, x, update = kind.tune(model), kind.input(), 0.05 * torch.randn_like(model.head.weight)
+    model.head.weight.data += update
+    Tolerance(LIMIT).check(model(x), fast(x))
+    model.head.weight.data -= update
+    kind.assert_serves(fast)
+
+
+@over(KINDS)
+@torch.no_grad()
+def test_no_backend_overflows_where_eager_is_finite(kind):
+    model = kind.model()
+    fast, x = kind.tune(model), kind.input() * 1e6
+    Tolerance(LIMIT).check(model(x), fast(x))
+    kind.assert_serves(fast)
+
+
 class Stateful(nn.Module):
     """Every kind of state at once, around a child that has none."""
 

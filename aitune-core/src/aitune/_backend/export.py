@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import sys
 import warnings
 import weakref
@@ -15,12 +16,28 @@ import torch
 
 from aitune._backend.flat import FlatModule
 from aitune._backend.shape_guard import ShapeGuard, all_nodes
+from aitune._backend.trace_copy import copy_for_tracing
 from aitune._base.torch_private import defining_module
 from aitune._spec.calls import inference
 from aitune._spec.graph import GraphSpec, Sample, tracing_example
 from aitune._spec.state import preserved_state
 
 _BUILT_IN_OPERATORS = ("aten", "prims", "higher_order", "quantized", "mkldnn")
+
+
+class _DeferredErrors(io.FileIO):
+    """Keeps a failed write to itself. torch's writer would raise it in a destructor, which aborts the process."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any, /) -> int:
+        whole = left = memoryview(data).cast("B")
+        try:
+            while left and not self.error:
+                left = left[super().write(left) :]
+        except OSError as error:
+            self.error = error
+        return len(whole)
 
 
 @attrs.frozen
@@ -36,7 +53,12 @@ class Exported:
         with warnings.catch_warnings(), _own_storage(self.program.state_dict), _own_storage(self.program.constants):
             # Said of every channels-last weight, which is saved whole all the same.
             warnings.filterwarnings("ignore", "No complete tensor found")
-            torch.export.save(self.program, path)
+            with _DeferredErrors(path, "w") as file:
+                torch.export.save(self.program, file)
+            if file.error:
+                raise OSError(
+                    file.error.errno, f"{file.error.strerror}; free some space, or set AITUNE_CACHE_DIR", str(path)
+                )
 
     def imports(self) -> tuple[str, ...]:
         """The packages that another process needs for this program's custom operators and tensor subclasses."""
@@ -80,9 +102,9 @@ def export_graph(module: torch.nn.Module, graph_spec: GraphSpec, data: list[Samp
         {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)}
         for spec in graph_spec.input_spec.tensors
     )
-    # Tracing may leave its stand-in tensors in the module's caches.
-    with preserved_state([module], attributes=True), inference():
-        program = torch.export.export(FlatModule(module, graph_spec), tuple(example), dynamic_shapes=(dynamic,))
+    # The copy shares buffers and settings objects, and tracing may leave its stand-in tensors in those.
+    with preserved_state([traced := copy_for_tracing(module)], attributes=True), inference():
+        program = torch.export.export(FlatModule(traced, graph_spec), tuple(example), dynamic_shapes=(dynamic,))
     exported = Exported(program, example, ShapeGuard.of(program, example))
     if graph_spec.origin() is module:
         _recent[graph_spec] = weakref.ref(module), exported

@@ -25,6 +25,8 @@ _HOST_NEED, _DEVICE_NEED = (3 << 30, 5), (1 << 30, 3)
 def capacity() -> int:
     """How many jobs the cores can carry at once."""
     if wanted := os.environ.get("AITUNE_MAX_JOBS"):
+        if not wanted.strip().isdecimal():
+            raise ValueError(f"AITUNE_MAX_JOBS must be a whole number, or unset to follow the cores, not {wanted!r}.")
         return max(1, int(wanted))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(min(cores, 2), cores // 3)

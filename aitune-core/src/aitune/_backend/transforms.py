@@ -90,6 +90,7 @@ class Transformed(FlatBackend):
     def __init__(self, backend: Backend, transforms: Sequence[Transform]) -> None:
         self.backend, self.transforms = backend, list(transforms)
         self.ahead_of_time = backend.ahead_of_time
+        self.default_tolerance = self.default_tolerance or backend.default_tolerance
 
     def _apply(self, module: torch.nn.Module, graph: GraphSpec, data: list[Sample]) -> torch.nn.Module:
         for transform in self.transforms:

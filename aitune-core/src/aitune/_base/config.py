@@ -13,7 +13,7 @@ import attrs
 
 def env_flag(name: str, default: bool = False) -> bool:
     value = os.environ.get(name, "").strip().lower()
-    return value in ("1", "true", "yes") if value else default
+    return value in ("1", "true", "yes", "on") if value else default
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
@@ -41,6 +41,8 @@ class Config:
     _progress: bool | None = None
     strict_mode: bool = attrs.field(default=False, validator=_FLAG)
     audit_every: int = attrs.field(default=0, validator=[attrs.validators.instance_of(int), attrs.validators.ge(0)])
+    audit_share: float = attrs.field(default=0.005, validator=[*_SIZE, attrs.validators.le(1)])
+    guard_non_finite: bool = attrs.field(default=True, validator=_FLAG)
     cache_max_gb: float = attrs.field(default=20.0, validator=_SIZE)
     capture_among_threads: bool = attrs.field(default=False, validator=_FLAG)
 

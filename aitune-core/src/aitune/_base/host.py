@@ -124,3 +124,12 @@ def timed(function: Callable[..., T], *args: Any, clock: Callable[[], float] = s
     start = clock()
     result = function(*args)
     return result, clock() - start
+
+
+def torch_switches() -> tuple[Any, ...]:
+    """The process-wide settings that choose among kernels."""
+    cuda = torch.backends.cuda
+    attention = [getattr(cuda, f"{name}_sdp_enabled")() for name in ("flash", "mem_efficient", "cudnn", "math")]
+    # `get_float32_matmul_precision` raises once a program has set one of these.
+    matmuls = cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    return (*matmuls, *attention, str(torch.get_default_dtype()), torch.are_deterministic_algorithms_enabled())

@@ -7,7 +7,11 @@ import re
 import torch
 
 # Compiled code, jobs, libraries and torch's CPU allocator report it only in words, each in its own.
-_WORDS = re.compile(r"MemoryError|out ?of ?memory|allocate memory|bad_alloc|ALLOC(ATION)?_FAILED", re.IGNORECASE)
+_WORDS = re.compile(
+    r"MemoryError|out ?of ?memory|(not enough|insufficient) (\w+ )?memory|"
+    r"allocate memory|bad_alloc|ALLOC(ATION)?_FAILED",
+    re.IGNORECASE,
+)
 
 
 def is_out_of_memory(failure: BaseException | str) -> bool:

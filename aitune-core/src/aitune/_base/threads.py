@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
+import weakref
 from collections.abc import Iterator
+from typing import ClassVar
 
 from aitune._base.config import config
 
@@ -56,3 +59,29 @@ def without_replay() -> Iterator[None]:
         yield
     finally:
         replay.is_off = outer
+
+
+class OtherThreads:
+    """Tells whether any of the program's other threads has run since this was made."""
+
+    # Those that tuning started, such as a compiler's pool, which runs again for the next tuning.
+    _ours: ClassVar[weakref.WeakSet[threading.Thread]] = weakref.WeakSet()
+
+    def __init__(self) -> None:
+        # A notebook's own threads run whenever something is printed.
+        others = [t for t in other_threads() if not type(t).__module__.startswith(("ipykernel", "IPython"))]
+        self._before = {thread: _cpu_time(thread) for thread in others if thread not in self._ours}
+
+    def have_run(self) -> bool:
+        if any(_cpu_time(thread) != seconds for thread, seconds in self._before.items()):
+            return True
+        self._ours.update(set(other_threads()) - self._before.keys())  # nobody else can have started them
+        return False
+
+
+def _cpu_time(thread: threading.Thread) -> float | None:
+    try:
+        # Linux's clock for this thread id. `pthread_getcpuclockid` can crash on a thread that has ended.
+        return time.clock_gettime(~thread.native_id << 3 | 6) if thread.native_id else None
+    except OSError:
+        return None

@@ -72,6 +72,12 @@ def borrowed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def address_range(start: int, size: int, device: torch.device) -> torch.Tensor:
+    """A device's memory as bytes. It owns none of it, and only what tensors hold there may be read."""
+    storage = torch._C._construct_storage_from_data_pointer(start, device, size)
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage, 0, (size,), (1,))
+
+
 def abandon_capture(index: int, pool: Any) -> None:
     """Stop allocating from a graph's pool: a capture that fails leaves that on."""
     with contextlib.suppress(RuntimeError):

@@ -22,17 +22,15 @@ import torch
 
 from aitune._base import plugins
 from aitune._base.classes import class_name
-from aitune._base.host import describe_host, package_version
+from aitune._base.host import describe_host, package_version, torch_switches
 from aitune._spec.attributes import attribute_tables
 from aitune._spec.codec import encode_graph
 from aitune._spec.graph import GraphSpec, Sample, shapes_of
-from aitune._spec.tensors import distinct, tensor_refs
+from aitune._spec.tensors import distinct, tensor_digest, tensor_refs
 from aitune._spec.tree import ATOMS
 
 # Deeper settings are taken for a cycle.
 _MAX_DEPTH = 12
-# Bytes copied from a GPU at a time.
-_CHUNK = 64 << 20
 
 
 class UnkeyableError(Exception):
@@ -102,16 +100,6 @@ def key_of(*values: Any) -> str | None:
         return None
 
 
-def _tensor(tensor: torch.Tensor) -> str:
-    state = hashlib.sha256(f"{type(tensor).__name__}{tensor.dtype}{tuple(tensor.shape)}".encode())
-    try:
-        for chunk in tensor.detach().reshape(-1).view(torch.uint8).split(_CHUNK):
-            state.update(chunk.cpu().numpy().data)
-    except Exception:  # a subclass whose bytes are out of reach: never mistake it for another
-        state.update(os.urandom(16))
-    return state.hexdigest()
-
-
 def _is_plain(value: Any) -> bool:
     if type(value) in (tuple, list):
         return all(map(_is_plain, value))
@@ -143,14 +131,6 @@ def _layers_key(module: torch.nn.Module, volatile: Container[tuple[str, str]] = 
     return digest([(name, classes[cls]) for name, cls in kinds.items()], plain)
 
 
-def _switches() -> tuple[Any, ...]:
-    cuda = torch.backends.cuda
-    attention = [getattr(cuda, f"{name}_sdp_enabled")() for name in ("flash", "mem_efficient", "cudnn", "math")]
-    # `get_float32_matmul_precision` raises once a program has set one of these.
-    matmuls = cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-    return (*matmuls, *attention, str(torch.get_default_dtype()), torch.are_deterministic_algorithms_enabled())
-
-
 @functools.cache
 def _required_by(distribution: str) -> list[str]:
     import importlib_metadata
@@ -176,7 +156,7 @@ def graph_key(
     refs = tensor_refs(module.named_modules())
     tensors = distinct(ref.tensor for ref in refs)
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1), "aitune-hash") as pool:
-        hashes = dict(zip(map(id, tensors), pool.map(_tensor, tensors), strict=True))
+        hashes = dict(zip(map(id, tensors), pool.map(tensor_digest, tensors), strict=True))
     weights = [(ref.path, hashes[id(ref.tensor)]) for ref in refs]
     try:
         spec: Any = encode_graph(graph)
@@ -190,6 +170,6 @@ def graph_key(
         sorted(shapes_of(graph.tensors(sample)) for sample in data),
         describe_host(device),
         _libraries(),
-        _switches(),
+        torch_switches(),
         shutil.which(os.environ.get("CXX", "g++")),
     )

@@ -9,8 +9,8 @@ import attrs
 import torch
 
 from aitune._spec.graph import GraphSpec, TensorSpec, ValueSpec, cloned
-from aitune._spec.operators import Observer
 from aitune._spec.state import ModuleState, same_values
+from aitune._spec.trace import Tracer
 from aitune._spec.tree import flatten, map_tensors, path_name
 
 # Atomic additions reorder sums from one run to the next.
@@ -22,7 +22,7 @@ class Findings:
     skip_reason: str = ""  # why the graph must stay with eager
     stateful: bool = False
     output_spec: ValueSpec | None = None
-    digest: str = ""  # of the operators that ran
+    digest: str = ""  # of the operators that ran, with their constants
 
 
 def examine(module: torch.nn.Module, graph: GraphSpec, samples: Sequence[list[torch.Tensor]]) -> Findings:
@@ -45,13 +45,14 @@ def examine(module: torch.nn.Module, graph: GraphSpec, samples: Sequence[list[to
         if leaf.kind == "opaque":
             return Findings(f"its {path_name(path, 'result')} is a {leaf.cls.__name__}, which cannot be compared.")
     generators = _random_state(samples[0])
-    with Observer() as observer:
-        again = graph.caller(module.forward)([cloned(tensor) for tensor in samples[0]])
+    inputs = list(map(cloned, samples[0]))
+    with Tracer(module, inputs) as tracer:
+        again = graph.caller(module.forward)(inputs)
     drew = not all(map(torch.equal, generators, _random_state(samples[0])))
     if not agree(results[0], again) or (drew and advice):
         state.restore(attributes=True)
         return Findings(f"it gives different answers to the same input.{advice}", stateful=True)
-    return Findings(output_spec=_output_spec(results), digest=observer.digest.hexdigest())
+    return Findings(output_spec=_output_spec(results), digest=tracer.digest.hexdigest())
 
 
 def _random_state(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

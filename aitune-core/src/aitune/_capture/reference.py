@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
@@ -12,12 +13,14 @@ import attrs
 import torch
 
 from aitune._base.text import summary
+from aitune._capture.edge_values import edge_values
 from aitune._capture.recording import subsample
-from aitune._spec.compare import tensor_error
+from aitune._spec.compare import DEFAULT_TOLERANCE, floating_error, is_finite, tensor_error
 from aitune._spec.graph import GraphSpec, Sample, Shapes, cloned, resized, shapes_of
 from aitune._spec.operators import BoundsChecker
-from aitune._spec.state import ModuleState
+from aitune._spec.state import ModuleState, same_values
 from aitune._spec.tensors import converted_copy
+from aitune._spec.trace import Trace, trace_of
 from aitune._spec.tree import map_tensors
 
 logger = logging.getLogger("aitune")
@@ -25,6 +28,7 @@ logger = logging.getLogger("aitune")
 # Every candidate runs each probe, and all their answers are held at once.
 MAX_RECORDED_PROBES = 12
 _HALF = (torch.float16, torch.bfloat16)
+_HALF_EPSILON = torch.finfo(torch.float16).eps / 2
 
 
 @attrs.frozen(eq=False)
@@ -63,6 +67,7 @@ class Reference:
             self._derive(recorded[-1], edge)
         self.noise = self._compare_with_fp32(module)
         self.volatile = frozenset(state.written())
+        self._module = module
 
     def _add_recorded(self, tensors: list[torch.Tensor]) -> Probe:
         probe = next((probe for probe in self.probes if probe.tensors is tensors), None)
@@ -70,6 +75,10 @@ class Reference:
             probe = Probe(tensors, map_tensors(cloned, self._eager(list(map(cloned, tensors)))), recorded=True)
             self.probes.append(probe)
         return probe
+
+    def _run_made_up(self, tensors: list[torch.Tensor]) -> Any:
+        with BoundsChecker() if any(tensor.is_cuda for tensor in tensors) else contextlib.nullcontext():
+            return map_tensors(cloned, self._eager(list(map(cloned, tensors))))
 
     def _derive(self, tensors: list[torch.Tensor], changes: dict[str, int]) -> Probe | None:
         """A probe at other sizes, if eager accepts them."""
@@ -80,8 +89,7 @@ class Reference:
             return known
         try:
             tensors = list(map(resized, tensors, shapes))
-            with BoundsChecker() if any(tensor.is_cuda for tensor in tensors) else contextlib.nullcontext():
-                expected = map_tensors(cloned, self._eager(list(map(cloned, tensors))))
+            expected = self._run_made_up(tensors)
         except Exception as error:
             logger.debug("Eager does not take the shapes %s: %s", shapes, summary(error))
             return None
@@ -123,6 +131,58 @@ class Reference:
             return 0.0
         self.probes = [attrs.evolve(probe, exact=answer) for answer, probe in zip(exact, self.probes, strict=True)]
         return noise
+
+    @functools.cached_property
+    def edge_probes(self) -> dict[str, Probe]:
+        """By name, the edge values on which eager's answer is finite, and no matter of rounding."""
+        recorded = [probe for probe in self.probes if probe.recorded]
+        # The smallest that has a second row, so that one row can differ from the others.
+        base = min(recorded, key=lambda probe: (self._graph.batch_size(probe.shapes) < 2, probe.volume))
+        probes = {}
+        for name, tensors in edge_values(self._graph.input_spec.tensors, base.tensors).items():
+            try:
+                expected = self._run_made_up(tensors)
+                if is_finite(expected) and self._is_stable(tensors, expected):
+                    probes[name] = Probe(tensors, expected, recorded=False)
+            except Exception as error:
+                logger.debug("Eager does not take %s: %s", name, summary(error))
+        return probes
+
+    def _is_stable(self, tensors: list[torch.Tensor], expected: Any) -> bool:
+        """Whether the answer survives noise of half precision's size. If not, no two kernels would agree on it."""
+        generator = torch.Generator().manual_seed(0)
+
+        def shaken(tensor: torch.Tensor) -> torch.Tensor:
+            if not tensor.is_floating_point() or not tensor.ndim:
+                return tensor
+            noise = torch.randn(tensor.shape, generator=generator).to(tensor.device)
+            return (tensor * (1 + _HALF_EPSILON * noise)).to(tensor.dtype)
+
+        others = list(map(shaken, tensors))
+        if all(map(same_values, others, tensors)):
+            return True
+        return floating_error(expected, self._run_made_up(others)) <= max(DEFAULT_TOLERANCE, 2 * self.noise)
+
+    @functools.cached_property
+    def needs_no_grad(self) -> bool:
+        """Whether eager answers otherwise in grad mode, as a padded `nn.TransformerEncoder` does."""
+        if not any(parameter.requires_grad for parameter in self._module.parameters()):
+            return False
+        padded = [probe for name, probe in self.edge_probes.items() if "padded" in name or "ends in" in name]
+        for probe in (self.probes[0], *padded):
+            # No backward pass follows, so nothing is kept for one.
+            dropped = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
+            with contextlib.suppress(Exception), torch.enable_grad(), dropped:
+                answer = map_tensors(cloned, self._eager(list(map(cloned, probe.tensors))))
+                if floating_error(probe.expected, answer) > max(DEFAULT_TOLERANCE, 3 * self.noise):
+                    return True
+        return False
+
+    @functools.cached_property
+    def trace(self) -> Trace | None:
+        """None for a module that keeps caches, whose operators depend on its earlier calls."""
+        smallest = min((probe for probe in self.probes if probe.recorded), key=lambda probe: probe.volume)
+        return None if self.volatile else trace_of(self._module, self._graph, smallest.shapes)
 
     def samples(self) -> list[Sample]:
         """Copies of the probes for a build. The first is the best to trace: a tracer takes a size of 1 for fixed."""

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import errno
 import fcntl
+import functools
 import json
 import logging
 import os
@@ -143,10 +144,12 @@ def _checked(archive: Archive, target: Path) -> Path:
             return target
         except OSError as error:
             logger.info("Cannot unpack beside %s (%s), so a temporary folder is used.", archive.path, error)
-        temporary = Path(tempfile.mkdtemp(prefix="aitune-"))
-        atexit.register(_remove_if_owner, temporary, os.getpid())
+        temporary = _temporary_folder(archive.id)
         with reading(archive.path):
-            _unpack(archive, temporary)
+            if _is_intact(archive, temporary, pool):
+                archive.check_members()
+            else:
+                _unpack(archive, temporary)
         whole.result()
         return temporary
 
@@ -158,6 +161,14 @@ def _unpack(archive: Archive, folder: Path) -> None:
         if error.errno == errno.ENOSPC and folder.parent == Path(tempfile.gettempdir()):
             raise CheckpointError(f"There is no room to unpack {archive.size} bytes from {archive.path}.") from error
         raise
+
+
+@functools.cache
+def _temporary_folder(checkpoint_id: str) -> Path:
+    """One for each checkpoint, however often it is loaded."""
+    folder = Path(tempfile.mkdtemp(prefix="aitune-"))
+    atexit.register(_remove_if_owner, folder, os.getpid())
+    return folder
 
 
 def _remove_if_owner(folder: Path, owner: int) -> None:

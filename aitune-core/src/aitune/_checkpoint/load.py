@@ -18,6 +18,7 @@ from aitune._cache.fingerprint import structure_key
 from aitune._checkpoint.archive import Archive, reading
 from aitune._checkpoint.folder import opened, unpacked
 from aitune._checkpoint.hosts import Placement, mismatches
+from aitune._checkpoint.pause import paused
 from aitune._checkpoint.storage import LocalTorchStorage, place_to_load
 from aitune._checkpoint.weights import check_fit, check_shards, load_weights, named_parts
 from aitune._report.report import TuningReport
@@ -26,6 +27,7 @@ from aitune._runtime.module import Module, state_of
 from aitune._runtime.plan import Plan
 from aitune._runtime.schema import SavedPlan, load_plan, parse_plan
 from aitune._runtime.scope import diverted
+from aitune._runtime.stats import CHANGED
 from aitune._runtime.wrapper_state import WrapperState
 from aitune._spec.calls import inference
 from aitune._spec.codec import decode_graph
@@ -84,7 +86,8 @@ def load(
             with reading(archive.path):
                 check_shards(manifest["weights"], folder, archive.files)
             # Every refusal is behind us, and the model is changed from here on.
-            load_weights(manifest["weights"], parts, folder, placement.device_for)
+            with paused(obj, parts.values()):
+                load_weights(manifest["weights"], parts, folder, placement.device_for)
             with _wrapped(entries) as wrappers:
                 states = [_state_for(entry, wrappers[entry.place.path]) for entry in entries]
                 plans = [
@@ -169,9 +172,7 @@ def _activate(entry: _Entry, module: torch.nn.Module, folder: Path, allow_untune
     try:
         for index, (spec, saved) in entry.graphs.items():
             with inference(spec.autocast):
-                plans.append(load_plan(saved, folder / str(index), module, spec, entry.device))
-                if entry.device.type != "cpu":
-                    _warm(plans[-1], entry.device)
+                plans.append(_load_if_unchanged(entry, saved, folder / str(index), module, spec))
     except Exception as error:
         _refuse(entry, summary(error), allow_untuned)
         return []
@@ -181,6 +182,24 @@ def _activate(entry: _Entry, module: torch.nn.Module, folder: Path, allow_untune
         for variant in variants:
             variant.verified.clear()
     return plans
+
+
+def _load_if_unchanged(entry: _Entry, saved: SavedPlan, folder: Path, module: torch.nn.Module, spec: GraphSpec) -> Plan:
+    traces = {variant.trace for variant in saved.variants if variant.trace}
+    agreements = [trace.holds_for(module, spec) for trace in traces]
+    if False in agreements:
+        cause = "its code or settings compute something else than when it was tuned. Tune it again for speed."
+        logger.warning(printable(f"{entry.saved['name']} {spec.name} is loaded untuned: {cause}"))
+        return Plan(spec, reason=CHANGED)
+    plan = load_plan(saved, folder, module, spec, entry.device)
+    if not agreements or None in agreements:
+        # Nothing shows that this model is the one that was tuned, so the first call of each shape is checked.
+        for variant, code in plan.live_variants().items():
+            if code.watch:
+                variant.verified.clear()
+    if entry.device.type != "cpu":
+        _warm(plan, entry.device)
+    return plan
 
 
 def _warm(plan: Plan, device: torch.device) -> None:

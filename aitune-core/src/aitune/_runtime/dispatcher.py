@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +11,13 @@ import torch
 from aitune._base.intercept import Args, Kwargs
 from aitune._base.text import summary
 from aitune._base.torch_private import any_autocast
+from aitune._runtime.audit import AuditSchedule
 from aitune._runtime.keys import extend_key, positions
 from aitune._runtime.plan import Plan, Variant, leaf_shapes
 from aitune._runtime.route import Route, Serve, run_eager
 from aitune._runtime.runner import GuardedRunner
 from aitune._runtime.stats import REFUSED, UNCOVERED, CallStats, Fallback
+from aitune._spec.bucket import Bucket
 from aitune._spec.calls import Autocast, Binder, autocast_state
 from aitune._spec.graph import Shapes, ValueSpec
 from aitune._spec.tree import flatten, kind_of, path_name
@@ -38,6 +41,7 @@ class Dispatcher:
         self._table: dict[Any, Serve | Fallback] = {}
         # They outlive the table's entries, whose keys hold numbers too.
         self._runners: dict[Any, GuardedRunner] = {}
+        self._audits: dict[tuple[Plan, Bucket | None], AuditSchedule] = collections.defaultdict(AuditSchedule)
         self._shortcuts: tuple[tuple[str, type, Fallback], ...] = ()
 
     def call(self, args: Args, kwargs: Kwargs) -> Any:
@@ -74,21 +78,22 @@ class Dispatcher:
                 return Fallback(plan.reason)
             if variant.code and not variant.code.backend.accepts_shapes(shapes):
                 return Fallback(REFUSED, f"{variant.description} was not built for {shapes}")
-            return plan, leaves, self._runner(variant, shapes, [x for x in leaves if isinstance(x, torch.Tensor)])
+            return plan, leaves, self._runner(plan, variant, shapes, [x for x in leaves if isinstance(x, torch.Tensor)])
         for plan in self.plans:
             inputs = plan.spec.input_spec
             if not inputs.tensors and tuple(arguments) == inputs.tree.context:
                 return Fallback(plan.reason)
         return _UNCOVERED
 
-    def _runner(self, variant: Variant, shapes: Shapes, tensors: list[torch.Tensor]) -> GuardedRunner:
+    def _runner(self, plan: Plan, variant: Variant, shapes: Shapes, tensors: list[torch.Tensor]) -> GuardedRunner:
         contiguous = all(tensor.is_contiguous() for tensor in tensors)
         key = variant, shapes, None if contiguous else tuple(tensor.stride() for tensor in tensors)
         if runner := self._runners.get(key):
             return runner
         if len(self._runners) >= MAX_ENTRIES:
             self._runners.clear()
-        return self._runners.setdefault(key, GuardedRunner(self.module, variant, shapes, contiguous))
+        audits = self._audits[plan, plan.bucket_for(shapes)]
+        return self._runners.setdefault(key, GuardedRunner(self.module, variant, shapes, contiguous, audits))
 
     def _admit(self, key: Any, args: Args, kwargs: Kwargs) -> Serve | Fallback:
         found = self._shortcut(kwargs) or self.find_runner(args, kwargs)

@@ -102,7 +102,7 @@ def stats(obj: Any) -> dict[str, Any]:
 
 
 def invalidate(obj: Any) -> None:
-    """Say that weights in `obj` were edited in a way that torch does not record, such as `.data.add_`.
+    """Say that weights in `obj` were edited in a way that may go unseen, such as a few values through `.data`.
 
     Compiled code is dropped, and eager serves until the next tuning.
     """

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import logging
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from aitune._base.text import printable
 from aitune._base.torch_private import COMPILED_CALL
 from aitune._runtime.adapter import adapter_for
 from aitune._runtime.takeover import take_over
@@ -16,6 +18,9 @@ from aitune._runtime.wrapper_state import WrapperState
 
 if TYPE_CHECKING:
     from aitune._builtin.strategy.base import TuneStrategy
+
+
+logger = logging.getLogger("aitune")
 
 
 class _Forward:
@@ -85,6 +90,9 @@ class Module(torch.nn.Module):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._aitune_state.is_tuned:
+            advice = "To take tuned code to another process, use ait.save and ait.load."
+            logger.warning(printable(f"{self._aitune_state.name} is pickled without its tuned code. {advice}"))
         return Module, (self._aitune_state.module, self._aitune_state.name)
 
     def _replicate_for_data_parallel(self) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -11,11 +12,13 @@ import torch
 
 from aitune._backend.backend import Backend, Runner
 from aitune._backend.registry import runner_of
+from aitune._runtime.scope import diverted
 from aitune._runtime.watch import Watch
 from aitune._spec.bucket import Bucket, buckets_around
 from aitune._spec.calls import Autocast
 from aitune._spec.compare import Tolerance
 from aitune._spec.graph import GraphSpec, Shapes
+from aitune._spec.trace import Trace
 from aitune._spec.tree import flatten
 
 
@@ -27,6 +30,8 @@ class CheckResult:
     shapes: frozenset[Shapes]
     tolerance: Tolerance | None
     portable_limit: float | None  # for the built-in metric, since a user's own cannot be saved
+    trace: Trace | None = None  # of the module that it was checked against
+    needs_no_grad: bool = False  # in grad mode, eager answers otherwise
 
 
 UNCHECKED = CheckResult(None, frozenset(), None, None)
@@ -57,7 +62,8 @@ class Variant:
         if not backend.transparent:
             # A plain `infer` may call the module itself, which would run a hook added later a second time.
             calls_module = backend.runs_module and not backend.calls_forward
-            watch = Watch(module, not backend.shares_weights, calls_module, volatile)
+            retrace = functools.partial(_still_computes, check.trace, module, graph) if check.trace else None
+            watch = Watch(module, not backend.shares_weights, calls_module, volatile, retrace)
         self.code: Code | None = Code(backend, runner_of(backend, graph), watch)
         self.description, self.check, self.volatile = backend.describe(), check, volatile
         self.verified, self.why_retired = set(check.shapes), ""
@@ -65,6 +71,11 @@ class Variant:
     def retire(self, why: str) -> None:
         """Free the code. Eager serves in its place from now on."""
         self.code, self.why_retired = None, why
+
+
+def _still_computes(trace: Trace, module: torch.nn.Module, graph: GraphSpec) -> bool | None:
+    with diverted():  # wrappers inside it ran eager when it was traced
+        return trace.holds_for(module, graph)
 
 
 def _read_only(variants: Mapping[Bucket, Variant | None]) -> Mapping[Bucket, Variant | None]:
@@ -99,9 +110,13 @@ class Plan:
                 return None
         return leaves if spec.sizes(leaf_shapes(leaves)) is not None else None
 
-    def variant_for(self, shapes: Shapes) -> Variant | None:
+    def bucket_for(self, shapes: Shapes) -> Bucket | None:
         size = self.spec.batch_size(shapes)
-        return next((variant for bucket, variant in self.variants.items() if size in bucket), None)
+        return next((bucket for bucket in self.variants if size in bucket), None)
+
+    def variant_for(self, shapes: Shapes) -> Variant | None:
+        bucket = self.bucket_for(shapes)
+        return self.variants[bucket] if bucket else None
 
     def live_variants(self) -> dict[Variant, Code]:
         return {variant: variant.code for variant in self.variants.values() if variant and variant.code}

@@ -19,6 +19,7 @@ from aitune._spec.graph import GraphSpec, number_tensor
 Serve = Callable[[list[torch.Tensor], Args, Kwargs], Any]
 
 _NEEDS_GRADIENT = Fallback("an input requires a gradient", "tuned code computes no gradients")
+_GRAD_MODE = Fallback("eager answers otherwise in grad mode", "call it under torch.no_grad() for speed.")
 _TRACED = Fallback(TRACED)
 
 
@@ -86,6 +87,8 @@ class Route:
             stats.raise_if_strict(runner.rejection)
         if grad_mode and self._needs_gradient:
             return run_eager(self._module, stats, _NEEDS_GRADIENT, args, kwargs)
+        if grad_mode and runner.variant.check.needs_no_grad:
+            return run_eager(self._module, stats, _GRAD_MODE, args, kwargs)
         if is_traced():
             return run_eager(self._module, stats, _TRACED, args, kwargs)
         runner.count_call()

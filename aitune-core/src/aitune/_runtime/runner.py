@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import math
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from aitune._base.config import config
+from aitune._base.host import synchronized_time, timed
 from aitune._base.intercept import Args, Kwargs
 from aitune._base.oom import is_out_of_memory
 from aitune._base.text import summary
 from aitune._base.torch_private import set_grad_enabled
-from aitune._runtime.plan import Variant
-from aitune._runtime.stats import CHANGED, DRIFTED, FAILED, MISMATCH, REFUSED, Fallback
+from aitune._runtime.audit import AuditSchedule
+from aitune._runtime.finite import Totals
+from aitune._runtime.plan import Code, Variant
+from aitune._runtime.stats import CHANGED, DRIFTED, FAILED, MISMATCH, NON_FINITE, REFUSED, Fallback
+from aitune._spec.compare import is_finite
 from aitune._spec.graph import Shapes
 from aitune.errors import CorrectnessCheckError, NotCoveredError
 
@@ -33,29 +40,34 @@ class State(enum.Enum):
 
 
 _TRUSTED = State.TRUSTED
+# Over millions of calls, rounding takes a few just past the tolerance. An audit that nobody asked for allows this.
+_OUTLIER = 2.0
 
 
 class GuardedRunner:
     """Runs one variant on inputs of one shape and layout. It never fails over its backend: eager answers then."""
 
-    def __init__(self, module: torch.nn.Module, variant: Variant, shapes: Shapes, contiguous: bool) -> None:
+    def __init__(
+        self, module: torch.nn.Module, variant: Variant, shapes: Shapes, contiguous: bool, audits: AuditSchedule
+    ) -> None:
         self.variant, self._module, self._shapes, self._contiguous = variant, module, shapes, contiguous
         self.epoch = variant.code.watch.epoch if variant.code and variant.code.watch else 0
         verified = contiguous and shapes in variant.verified and not self.epoch
         self.state = State.TRUSTED if verified or variant.check.tolerance is None else State.UNCHECKED
         self.rejection: Fallback | None = None
-        self._calls = 0
-        self._saw_change = False
+        self._audits, self._calls = audits, 0
+        self._saw_change = self._has_masks = False
 
     def count_call(self) -> bool:
-        """Count a call of the user's, and say whether it is to be audited."""
+        """Count a call of the user's, and audit it if that is due. Says whether `audit_every` asked for it."""
+        if self.variant.check.tolerance is None:
+            return False
         self._calls += 1
         every = config.audit_every
-        if not every or self._calls % every or self.variant.check.tolerance is None:
-            return False
-        if self.state is State.TRUSTED:
+        is_due = self._calls % every == 0 if every else self._audits.is_due()
+        if is_due and self.state is State.TRUSTED:
             self.state = State.AUDITING
-        return True
+        return is_due and bool(every)
 
     def scan(self) -> Fallback | None:
         """Look for changes to the module. One that may be harmless only has the next call checked."""
@@ -81,16 +93,41 @@ class GuardedRunner:
             return self._module.forward(*args, **kwargs), Fallback(self.variant.why_retired)
         if scanning and (self.state is not _TRUSTED or self._saw_change) and (change := self.scan()):
             return self._module.forward(*args, **kwargs), change
-        state, expected = self.state, None
-        if state is not _TRUSTED:
-            # Eager goes first, so that input it refuses never reaches compiled code.
-            expected = self._module.forward(*args, **kwargs)
-            if state is State.REJECTED:
-                return expected, self.rejection
-        grad_mode = torch.is_grad_enabled()
+        state = self.state
+        if state is _TRUSTED:
+            return self._run_tuned(code, tensors, args, kwargs, scanning, guarded=scanning)
+        start = time.perf_counter()
+        # Eager goes first, so that input it refuses never reaches compiled code.
+        expected = self._module.forward(*args, **kwargs)
+        if state is State.REJECTED:
+            return expected, self.rejection
+        is_audit = state is State.AUDITING
+        # An overflow is the input's doing, and no reason to retire a variant.
+        (result, fallback), seconds = timed(
+            self._run_tuned,
+            code,
+            tensors,
+            args,
+            kwargs,
+            False,
+            is_audit and scanning,
+            clock=synchronized_time if is_audit else time.perf_counter,
+        )
+        if fallback := fallback or self._check(state, expected, result):
+            return expected, fallback
+        if is_audit:
+            self._audits.note_cost(seconds, time.perf_counter() - start - seconds)
+        return result, None
+
+    def _run_tuned(
+        self, code: Code, tensors: Sequence[torch.Tensor], args: Args, kwargs: Kwargs, scanning: bool, guarded: bool
+    ) -> Answer:
+        grad_mode, totals = torch.is_grad_enabled(), None
         try:
             set_grad_enabled(grad_mode and code.backend.transparent)
             result = code.run(tensors)
+            if guarded and code.watch and config.guard_non_finite and self.variant.check.tolerance:
+                totals = Totals(result)
         except Exception as error:
             set_grad_enabled(grad_mode)
             return self.recover(error, args, kwargs)
@@ -100,11 +137,21 @@ class GuardedRunner:
             # After the launch, so that on a GPU the scan runs while the kernels do.
             if change := self.scan():
                 return self._module.forward(*args, **kwargs), change
-            if state is _TRUSTED and self.state is State.UNCHECKED:
+            if self.state is State.UNCHECKED:
                 return self.run(tensors, args, kwargs)
-        if state is not _TRUSTED and (mismatch := self._check(state, expected, result)):
-            return expected, mismatch
+        if totals and not totals.are_finite(self._has_masks):
+            return self._after_overflow(result, args, kwargs)
         return result, None
+
+    def _after_overflow(self, result: Any, args: Args, kwargs: Kwargs) -> Answer:
+        expected, tolerance = self._module.forward(*args, **kwargs), self.variant.check.tolerance
+        assert tolerance is not None
+        with contextlib.suppress(CorrectnessCheckError), torch.no_grad():
+            if not Totals(expected).are_finite(self._has_masks):
+                tolerance.check(expected, result)
+                self._has_masks = self._has_masks or is_finite(expected)
+                return result, None
+        return expected, Fallback(NON_FINITE, f"{self.variant.description} at {self._shapes}", transient=True)
 
     def recover(self, error: Exception, args: Args, kwargs: Kwargs) -> Answer:
         """Answer after the backend raised. If eager raises too, the input is at fault, and the variant stays."""
@@ -132,6 +179,9 @@ class GuardedRunner:
                 tolerance.check(expected, result)
         except Exception as error:
             if state is State.AUDITING and isinstance(error, CorrectnessCheckError):
+                if not config.audit_every and (error.error or math.inf) <= _OUTLIER * tolerance.limit:
+                    self.state = State.TRUSTED
+                    return Fallback(DRIFTED, self._describe(error), transient=True)
                 variant.retire(DRIFTED)
                 return Fallback(DRIFTED, self._describe(error))
             return self._reject(Fallback(MISMATCH, self._describe(error)))

@@ -13,6 +13,7 @@ from aitune._runtime.plan import CheckResult, Plan, Variant
 from aitune._spec.bucket import buckets_around
 from aitune._spec.compare import Tolerance
 from aitune._spec.graph import GraphSpec, Shapes
+from aitune._spec.trace import Trace
 
 
 class SavedVariant(msgspec.Struct, frozen=True):
@@ -21,6 +22,8 @@ class SavedVariant(msgspec.Struct, frozen=True):
     tolerance: float | None
     verified: list[Shapes]
     volatile: list[tuple[str, str]]
+    trace: Trace | None = None
+    needs_no_grad: bool = False
 
 
 class SavedPlan(msgspec.Struct, frozen=True):
@@ -41,7 +44,12 @@ def save_plan(plan: Plan, folder: Path) -> dict[str, Any]:
     for number, (variant, code) in enumerate(plan.live_variants().items()):
         backend, numbers[variant] = save_backend(code.backend, folder / str(number)), number
         shapes, volatile = sorted(variant.verified.copy()), sorted(variant.volatile)
-        variants.append(SavedVariant(variant.description, backend, variant.check.portable_limit, shapes, volatile))
+        check = variant.check
+        variants.append(
+            SavedVariant(
+                variant.description, backend, check.portable_limit, shapes, volatile, check.trace, check.needs_no_grad
+            )
+        )
     by_size = {
         bucket.batch_size: numbers.get(variant) if variant else None for bucket, variant in plan.variants.items()
     }
@@ -60,7 +68,9 @@ def load_plan(saved: SavedPlan, folder: Path, module: torch.nn.Module, spec: Gra
     for number, variant in enumerate(saved.variants):
         backend = load_backend(variant.backend, folder / str(number), module, spec, device)
         tolerance = None if variant.tolerance is None else Tolerance(variant.tolerance)
-        check = CheckResult(None, frozenset(variant.verified), tolerance, variant.tolerance)
+        check = CheckResult(
+            None, frozenset(variant.verified), tolerance, variant.tolerance, variant.trace, variant.needs_no_grad
+        )
         loaded[number] = Variant(backend, module, spec, check, set(variant.volatile))
     variants = {
         bucket: loaded[saved.by_batch_size[bucket.batch_size]] for bucket in buckets_around(saved.by_batch_size)

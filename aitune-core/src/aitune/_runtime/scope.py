@@ -9,35 +9,39 @@ from typing import Any
 
 import attrs
 
+from aitune._base.intercept import Args, Kwargs, Proceed, intercepting
+
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
 @attrs.frozen(eq=False)
 class Scope:
-    handler: Handler | None
-    owner: int
-    bystanders: frozenset[threading.Thread]
+    """`threads` are the one that opened it and, for a recording, those that they start. Others are serving."""
 
-    def applies(self) -> bool:
-        """True on the owner's thread and, for a recording, on those started since: others are serving."""
-        if threading.get_ident() == self.owner:
-            return True
-        return self.handler is not None and threading.current_thread() not in self.bystanders
+    handler: Handler | None
+    threads: set[threading.Thread]
 
 
 scopes: list[Scope] = []
 
 
 def current_scope() -> Scope | None:
-    return next((scope for scope in reversed(scopes) if scope.applies()), None)
+    return next((scope for scope in scopes[::-1] if threading.current_thread() in scope.threads), None)
 
 
 @contextlib.contextmanager
 def diverted(handler: Handler | None = None) -> Iterator[None]:
     """Send every wrapper's calls to `handler(wrapped, args, kwargs)`, or with none, straight to eager."""
-    scope = Scope(handler, threading.get_ident(), frozenset(threading.enumerate() if handler else ()))
+    scope = Scope(handler, {threading.current_thread()})
+
+    def start(proceed: Proceed, thread: Any, args: Args, kwargs: Kwargs) -> Any:
+        if threading.current_thread() in scope.threads:
+            scope.threads.add(thread)
+        return proceed(thread, args, kwargs)
+
     scopes.append(scope)
     try:
-        yield
+        with intercepting(start, threading.Thread, "start") if handler else contextlib.nullcontext():
+            yield
     finally:
         scopes.remove(scope)

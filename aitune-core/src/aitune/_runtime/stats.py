@@ -21,6 +21,7 @@ MISMATCH = "the backend's answer was off for this shape"
 FAILED = "the backend failed"
 DRIFTED = "an audit found the backend's answer off"
 CHANGED = "the module changed after tuning"
+NON_FINITE = "the backend's answer held NaN or infinity"
 TRACED = "the call is being traced"
 
 

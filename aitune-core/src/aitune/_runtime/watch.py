@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import attrs
@@ -12,7 +12,8 @@ import torch
 from aitune._base.plugins import prefixes
 from aitune._base.torch_private import CHILDREN, HOOK_TABLES, MEMBER_TABLES, global_hook_tables, version_of
 from aitune._runtime.optimizers import StepAlarm
-from aitune._spec.attributes import Table, attribute_tables, snapshot, user_hooks, values_of
+from aitune._runtime.witness import Witness
+from aitune._spec.attributes import Table, attribute_tables, nested_tables, snapshot, user_hooks, values_of
 from aitune._spec.tensors import ATTRIBUTES, distinct, tensor_refs
 from aitune._spec.tree import ATOMS
 
@@ -33,8 +34,8 @@ class Change:
 class Watch:
     """A scan that runs on every call, made of loops in C, and a slower one that says what it found.
 
-    A change that may or may not alter the answers, such as one to a `config`, only starts a new `epoch`: what was
-    verified before it has to be checked again.
+    A change that may or may not alter the answers, such as one to a `config`, is put to `retrace`. Unless that finds
+    other operators, it only starts a new `epoch`: what was verified before has to be checked again.
     """
 
     def __init__(
@@ -43,21 +44,27 @@ class Watch:
         values: bool,
         own_hooks: bool,
         volatile: Collection[tuple[str, str]] = (),
+        retrace: Callable[[], bool | None] | None = None,
     ) -> None:
         """`values`: edits in place count. `own_hooks`: the root's hooks do. `volatile`: what it assigns itself."""
         self._parts, self._own_hooks, self._volatile = dict(module.named_modules()), own_hooks, volatile
-        self.parameters, self.epoch = list(module.parameters()), 0
+        self._retrace, self.epoch, self._unclear_changes = retrace, 0, 0
         self._tables = self._find_tables()
         self._live = [live for *_, live in self._tables]
         self._copies = list(map(snapshot, self._live))
+        self._refused: list[tuple[list[Table], Change]] = []
         refs = tensor_refs(self._parts.items())
         tensors = [ref.tensor for ref in refs if ref.table != ATTRIBUTES or (ref.prefix, ref.name) not in volatile]
-        self._tensors = [t for t in distinct([*tensors, *self._nested_tensors()]) if t.layout == torch.strided]
+        tensors = distinct([*tensors, *self._nested_tensors()])
+        self.parameters = [t for t in tensors if isinstance(t, torch.nn.Parameter) or (t.requires_grad and t.is_leaf)]
+        self._tensors = [tensor for tensor in tensors if tensor.layout == torch.strided]
         self._addresses = list(map(_data_ptr, self._tensors))
         self._versioned = [tensor for tensor in self._tensors if values and not tensor.is_inference()]
         self._versions, self._optimizer = list(map(version_of, self._versioned)), StepAlarm(self._versioned)
-        # Code that shares the weights may still be running when the scan finds that they were replaced.
-        self._kept_alive = [] if values else [tensor.detach() for tensor in self._tensors]
+        # The witness, and code that shares the weights, may still be reading them when they are replaced.
+        self._kept_alive = [tensor.detach() for tensor in self._tensors]
+        self._witness = Witness(self._tensors if values else ())
+        self._values, self._edited_values = self._witness.original, b""
         self._hooks, self._lock = self._current_hooks(), threading.RLock()
 
     def _nested_tensors(self) -> list[torch.Tensor]:
@@ -79,8 +86,9 @@ class Watch:
                     found[id(live)] = prefix, _HOOKS if kind in HOOK_TABLES else kind, live
         for prefix, part in self._parts.items():
             for name, live in attribute_tables(part).items():
-                if (prefix, name) not in self._volatile:
-                    found.setdefault(id(live), (f"{prefix}.{name}".lstrip("."), _NESTED, live))
+                if (prefix, name) not in self._volatile and id(live) not in found:
+                    for inner in nested_tables(live):
+                        found.setdefault(id(inner), (f"{prefix}.{name}".lstrip("."), _NESTED, inner))
         return list(found.values())
 
     def _current_hooks(self) -> dict[str, list[Any]]:
@@ -92,15 +100,27 @@ class Watch:
             return Change("its weights were edited", lasting=True)
         if list(map(_data_ptr, self._tensors)) != self._addresses:
             return Change("its weights were moved or converted", lasting=True)
-        if _equal(self._live, self._copies):
-            return None
-        with self._lock:
-            return self._explain()
+        if not _equal(self._live, self._copies):
+            with self._lock:
+                if change := self._explain():
+                    return change
+        # Last, since on a GPU it waits for the kernels.
+        if self._witness.can_read and (values := self._witness.read()) != self._values:
+            return self._explain_values(values)
+        return None
+
+    def _explain_values(self, values: bytes) -> Change | None:
+        if values == self._edited_values or not self._witness.is_within_rounding(values):
+            self._edited_values = values
+            return Change("its weights were edited")
+        self._values = values
+        self.epoch += 1
+        return None
 
     def _explain(self) -> Change | None:
         now: list[Any] = list(map(snapshot, self._live))
         copies: list[Any] = self._copies
-        unclear = []
+        ignored, unclear = prefixes("aitune_ignored_attributes"), []
         for (prefix, kind, _), live, old in zip(self._tables, now, copies, strict=True):
             if kind == _NESTED and not _equal(live, old):
                 unclear.append(prefix)
@@ -113,22 +133,34 @@ class Watch:
                 where = f"{prefix}.{name}".lstrip(".")
                 if kind in MEMBER_TABLES:
                     return Change(f"{where} was replaced", lasting=kind != CHILDREN)
-                if name.startswith(prefixes("aitune_ignored_attributes")):
+                if name.startswith(ignored) or (type(before) in ATOMS and repr(before) == repr(after)):
                     continue
-                if _surely_matters(name, before, after):
+                if _surely_matters(name, before, after, can_retrace=self._retrace is not None):
                     return Change(f"{where} was changed")
-                if type(before) is not type(after) or type(before) not in ATOMS:
-                    unclear.append(where)
+                unclear.append(where)
         for place, hooks in self._current_hooks().items():
             if hooks != self._hooks[place]:
                 return Change(f"the hooks on {place} were changed")
         if unclear:
-            if self.epoch >= MAX_EPOCHS:
-                return Change(f"{unclear[0]} keeps changing")
+            if change := self._examine(unclear[0], now):
+                return change
             self.epoch += 1
             now += self._follow_new_tables()
         self._copies = now
         return None
+
+    def _examine(self, where: str, now: list[Table]) -> Change | None:
+        """Whether an unclear change alters what the module computes. A state that did is not traced again."""
+        for state, change in self._refused:
+            if _equal(state, now[: len(state)]) and _equal(now[len(state) :], self._copies[len(state) :]):
+                return change
+        if self._unclear_changes >= MAX_EPOCHS:
+            return Change(f"{where} keeps changing")
+        self._unclear_changes += 1
+        if self._retrace is None or self._retrace() is not False:
+            return None
+        self._refused.append((now, Change(f"{where} was changed")))
+        return self._refused[-1][1]
 
     def _follow_new_tables(self) -> list[Table]:
         """Watch the objects that were assigned meanwhile too, and return their snapshots."""
@@ -145,10 +177,13 @@ def _equal(left: Any, right: Any) -> bool:
         return False
 
 
-def _surely_matters(name: str, before: Any, after: Any) -> bool:
+def _surely_matters(name: str, before: Any, after: Any, can_retrace: bool) -> bool:
     """Whether an assignment is to something that a `forward` reads. Libraries hang new settings objects on modules."""
     if before is _MISSING:
         return name == "forward"
+    # A trace knows a module's tensors by name, not by value.
+    if any(isinstance(value, torch.Tensor) for value in (before, after)):
+        return True
     if type(before) in ATOMS and type(before) is type(after):
-        return bool(before != after)
-    return any(type(v) in (*ATOMS, tuple, list) or isinstance(v, torch.Tensor) or callable(v) for v in (before, after))
+        return True
+    return not can_retrace and any(type(v) in (*ATOMS, tuple, list) or callable(v) for v in (before, after))

@@ -13,6 +13,7 @@ import torch
 
 from aitune._backend.backend import Backend
 from aitune._backend.registry import runner_of
+from aitune._base.config import config
 from aitune._base.text import summary
 from aitune._capture.reference import Probe
 from aitune._capture.task import Task
@@ -21,15 +22,23 @@ from aitune._runtime.plan import UNCHECKED, CheckResult, Variant, single_variant
 from aitune._search.config import SearchConfig
 from aitune._search.timing import Timings, alone_on, time_in_turns
 from aitune._spec.bucket import Bucket
-from aitune._spec.compare import Tolerance, relative_error, tensor_error
+from aitune._spec.compare import Tolerance, floating_error, is_finite, relative_error, tensor_error
 from aitune._spec.graph import cloned
 from aitune._spec.state import same_values
+from aitune._spec.tree import flatten
 from aitune.errors import CorrectnessCheckError, NotCoveredError
 
 logger = logging.getLogger("aitune")
 
 Call = Callable[[], Any]
 Answers = list[tuple[Probe, Any]]
+
+# Reordered fp32 sums stay below this, so a larger error comes from lower precision.
+_FP32_ERROR = 1e-4
+# Rounding shows more on edge values than on samples, where a wrong conversion is off by orders of magnitude.
+_EDGE_ALLOWANCE = 8
+# Of a real answer's size: less than half precision resolves beside it.
+_NEGLIGIBLE = 1e-3
 
 
 @attrs.frozen
@@ -53,6 +62,9 @@ class Evaluator:
             # A tolerance or a metric that the user gave means what it says.
             is_default = self.config.tolerance is None and tolerance.metric is None
             check = _judge(_answers(task, backend), tolerance, task.reference.noise if is_default else 0.0)
+            if not backend.transparent:
+                _check_edge_values(task, backend, check)
+                check = attrs.evolve(check, trace=task.reference.trace, needs_no_grad=task.reference.needs_no_grad)
         return Variant(backend, task.module, task.spec, check, task.reference.volatile)
 
     def measure(self, task: Task, bucket: Bucket, variant: Variant, rival: Variant | None) -> Measurement:
@@ -118,6 +130,36 @@ def _judge(answers: Answers, tolerance: Tolerance, noise: float) -> CheckResult:
     serving = attrs.evolve(tolerance, limit=max(tolerance.limit, 3 * noise))
     portable = serving.limit if tolerance.metric is None else _portable_limit(answers)
     return CheckResult(worst, frozenset(probe.shapes for probe, _ in answers), serving, portable)
+
+
+def _check_edge_values(task: Task, backend: Backend, check: CheckResult) -> None:
+    assert check.tolerance is not None and check.error is not None
+    run, rounds = runner_of(backend, task.spec), check.error > _FP32_ERROR
+    # A user's own metric is meant for real inputs, so then only NaN and infinity count.
+    limit = math.inf if check.tolerance.metric else max(check.tolerance.limit, _EDGE_ALLOWANCE * check.error)
+    for name, probe in task.reference.edge_probes.items():
+        if probe.shapes not in check.shapes:
+            continue
+        try:
+            answer = run(list(map(cloned, probe.tensors)))
+        except Exception as error:  # eager answers such a call while serving, too
+            logger.debug("A candidate does not take %s: %s", name, summary(error))
+            continue
+        if rounds and config.guard_non_finite and not is_finite(answer):
+            continue  # an overflow of low precision, which eager answers while serving
+        if rounds and max(_peak(probe.expected), _peak(answer)) < _NEGLIGIBLE * _peak(
+            task.reference.probes[0].expected
+        ):
+            continue  # an underflow, of an answer that is as good as zero
+        try:
+            Tolerance(limit).accept(floating_error(probe.expected, answer))
+        except CorrectnessCheckError as error:
+            raise CorrectnessCheckError(f"on {name}, {error}", error.error) from None
+
+
+def _peak(result: Any) -> float:
+    floats = [tensor for tensor in flatten(result)[0] if tensor.is_floating_point() and tensor.numel()]
+    return max((float(tensor.float().nan_to_num(math.inf, neginf=0.0).abs().max()) for tensor in floats), default=0.0)
 
 
 def _nan_is_worst(error: float) -> float:

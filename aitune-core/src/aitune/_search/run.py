@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from aitune._backend.job_pool import capacity
 from aitune._base.events import Event, emit, phase
 from aitune._base.host import describe_host
 from aitune._base.output import quiet_libraries
@@ -71,6 +72,7 @@ class Run:
 
     def __init__(self, options: Options) -> None:
         self.options, self.config = options, options.start()
+        capacity()  # a bad setting is the caller's to mend, and no failure of a graph
         started = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
         self.report = TuningReport(uuid.uuid4().hex, started)
         self.searches: dict[WrapperState, list[Search]] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import logging
 import operator
 import types
 from typing import Any
@@ -11,11 +12,24 @@ import torch
 
 from aitune._base.plugins import prefixes
 from aitune._base.torch_private import HOOK_TABLES
+from aitune._spec.tree import ATOMS
 
 Table = dict[Any, Any] | list[Any]
 
 # A larger table is data, such as a vocabulary, and too slow to compare on every call.
 MAX_ITEMS = 256
+# Enough for a config's dict of rotary settings, or an attention processor's list of scales.
+_MAX_DEPTH = 2
+_NO_SETTINGS = (
+    torch.Tensor,
+    torch.nn.Module,
+    enum.Enum,
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    types.MethodType,
+    logging.Logger,
+)
 _TORCHS_OWN = frozenset(vars(torch.nn.Module()))
 
 
@@ -24,14 +38,22 @@ def attribute_tables(part: torch.nn.Module) -> dict[str, Table]:
     found: dict[str, Table] = {}
     ignored = prefixes("aitune_ignored_attributes")
     for name, value in vars(part).items():
-        if name in _TORCHS_OWN or name.startswith(ignored):
-            continue
-        if callable(value) or isinstance(value, (torch.Tensor, enum.Enum, types.ModuleType)):
-            continue
-        table = value if isinstance(value, (dict, list)) else getattr(value, "__dict__", None)
-        if isinstance(table, (dict, list)) and len(table) <= MAX_ITEMS:
+        if name not in _TORCHS_OWN and not name.startswith(ignored) and (table := _table_of(value)) is not None:
             found[name] = table
     return found
+
+
+def nested_tables(table: Table, depth: int = _MAX_DEPTH) -> list[Table]:
+    """`table`, and those inside it."""
+    inner = [found for value in values_of(table) if depth and (found := _table_of(value)) is not None]
+    return [table, *(found for one in inner for found in nested_tables(one, depth - 1))]
+
+
+def _table_of(value: Any) -> Table | None:
+    if type(value) in ATOMS or isinstance(value, _NO_SETTINGS):
+        return None
+    table = value if isinstance(value, (dict, list)) else getattr(value, "__dict__", None)
+    return table if isinstance(table, (dict, list)) and len(table) <= MAX_ITEMS else None
 
 
 def snapshot(table: Table) -> Table:

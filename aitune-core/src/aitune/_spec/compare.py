@@ -68,6 +68,17 @@ def tensor_error(reference: Any, output: Any) -> float:
     return max((_error(*pair) for pair in paired(reference, output, dtypes=False)), default=0.0)
 
 
+def floating_error(reference: Any, output: Any) -> float:
+    """`relative_error` less the integers, which on made-up inputs show only how ties are broken."""
+    pairs = [pair for pair in paired(reference, output) if pair[1].is_floating_point() or pair[1].is_complex()]
+    return max((_error(*pair) for pair in pairs), default=0.0)
+
+
+def is_finite(result: Any) -> bool:
+    """Minus infinity counts as finite, since models mask with it."""
+    return all(bool((tensor < math.inf).all()) for tensor in flatten(result)[0] if tensor.is_floating_point())
+
+
 def _error(name: str, expected: torch.Tensor, actual: torch.Tensor) -> float:
     if expected.numel() == 0:
         return 0.0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from typing import Any
 
 import torch
@@ -12,31 +11,20 @@ from aitune._base.torch_private import READ_SCALAR, PlainDispatchMode, operator_
 _INDEXED_ALONG_AXIS = {"index_select", "gather", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy"}
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return "tensor"
-    if isinstance(value, (list, tuple)):
-        return [_plain(item) for item in value]
-    return value if isinstance(value, (int, float, str, torch.dtype)) else type(value).__name__
-
-
 class Observer(PlainDispatchMode):
-    """Counts reads of tensor values by Python, and digests the operators with their constants."""
+    """Counts reads of tensor values by Python."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.scalar_reads = 0
-        self.digest = hashlib.sha256()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         self.scalar_reads += operator_name(func) == READ_SCALAR
-        self.digest.update(repr((str(func), _plain(args), _plain(list(kwargs.values())))).encode())
-        return func(*args, **kwargs)
+        return func(*args, **(kwargs or {}))
 
 
 class BoundsChecker(Observer):
-    """Raises on an index out of range. On a GPU that would end the process, and made-up sizes can cause it."""
+    """Raises on an index or a probability out of range. Made-up inputs can hold one, and a GPU would not recover."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = operator_name(func).removeprefix("aten::").rstrip("_")
@@ -44,6 +32,14 @@ class BoundsChecker(Observer):
             _check(args[1], len(args[0]))
         elif name in _INDEXED_ALONG_AXIS and args[0].ndim:
             _check(args[2], args[0].shape[args[1]])
+        elif name == "take":
+            _check(args[1], args[0].numel(), negative=True)
+        elif name.startswith("nll_loss"):
+            _check(args[1][args[1] != args[4]], args[0].shape[min(1, args[0].ndim - 1)])
+        elif name == "binary_cross_entropy":
+            _require(all(bool(((tensor >= 0) & (tensor <= 1)).all()) for tensor in args[:2]), name)
+        elif name == "_assert_async":
+            _require(bool(args[0]), name)
         elif name in ("index", "index_put"):
             axis = 0
             for index in args[1]:
@@ -52,6 +48,11 @@ class BoundsChecker(Observer):
                     _check(index, args[0].shape[axis], negative=True)
                 axis += index.ndim if is_mask else 1
         return func(*args, **(kwargs or {}))
+
+
+def _require(holds: bool, name: str) -> None:
+    if not holds:
+        raise ValueError(f"{name} got a value that it does not allow")
 
 
 def _check(index: torch.Tensor, size: int, negative: bool = False) -> None:

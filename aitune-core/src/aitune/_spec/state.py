@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
+from aitune._base.plugins import prefixes
+from aitune._base.threads import OtherThreads
 from aitune._base.torch_private import buffers_of, version_of
 from aitune._spec.attributes import attribute_tables, is_untouched, put_back, snapshot
 from aitune._spec.tensors import ATTRIBUTES, tensor_refs
@@ -94,6 +96,11 @@ class ModuleState:
             if attributes or replaced:
                 # Not `forward`, which recording replaces for a while.
                 vars(part).update({name: old for name, old in self._attributes[prefix].items() if name != "forward"})
+            if attributes:
+                ignored = ("forward", *prefixes("aitune_ignored_attributes"))
+                for name in vars(part).keys() - self._attributes[prefix].keys():
+                    if not name.startswith(ignored):
+                        del vars(part)[name]
         if attributes:
             for table, saved in self._tables.values():
                 put_back(table, saved)
@@ -101,14 +108,17 @@ class ModuleState:
 
 @contextlib.contextmanager
 def preserved_randomness() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    """Rewind the generators afterwards, unless another thread ran meanwhile: it would draw its numbers twice."""
+    python, numpy, cpu, others = random.getstate(), np.random.get_state(), torch.get_rng_state(), OtherThreads()
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     try:
-        with torch.random.fork_rng(devices=list(devices), device_type="cuda"):
-            yield
+        yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        if not others.have_run():
+            random.setstate(python)
+            np.random.set_state(numpy)
+            torch.set_rng_state(cpu)
+            torch.cuda.set_rng_state_all(gpus)
 
 
 @contextlib.contextmanager

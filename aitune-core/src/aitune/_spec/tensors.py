@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import hashlib
+import os
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -11,6 +13,8 @@ import torch
 from aitune._base.torch_private import BUFFERS, PARAMETERS
 
 ATTRIBUTES = "__dict__"
+# Bytes copied from a GPU at a time.
+_CHUNK = 64 << 20
 
 
 class TensorRef(NamedTuple):
@@ -44,6 +48,16 @@ def distinct(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 def tensors_of(module: torch.nn.Module) -> list[torch.Tensor]:
     return distinct(ref.tensor for ref in tensor_refs(module.named_modules()))
+
+
+def tensor_digest(tensor: torch.Tensor) -> str:
+    state = hashlib.sha256(f"{type(tensor).__name__}{tensor.dtype}{tuple(tensor.shape)}".encode())
+    try:
+        for chunk in tensor.detach().contiguous().view(-1).view(torch.uint8).split(_CHUNK):
+            state.update(chunk.cpu().numpy().data)
+    except Exception:  # a subclass whose bytes are out of reach: never mistake it for another
+        state.update(os.urandom(16))
+    return state.hexdigest()
 
 
 def converted_copy(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.nn.Module:

@@ -77,7 +77,7 @@ class OnnxSource:
         options = {"use_dynamo": use_dynamo, "opset_version": opset_version, "outputs": len(outputs)}
         if use_dynamo:
             exported = export_graph(module, graph_spec, data)
-            torch.export.save(exported.program, folder / _PROGRAM)
+            exported.save(folder / _PROGRAM)
             sized = _sized_by_inputs(exported.program)
             return cls((_EXAMPLE, _PROGRAM), options, exported.imports(), exported.guard, sized)
         _trace(module, graph_spec, example, folder, opset_version)

@@ -1,0 +1,71 @@
+"""A few values of each weight, to see the edits that torch does not record, such as a LoRA merge through `.data`."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+from collections.abc import Iterable
+
+import torch
+
+from aitune._base.torch_private import address_range
+from aitune._spec.tree import TENSOR_TYPES
+
+# Adapters change whole matrices, or the parts of a fused one. Each place costs a call a cache miss.
+_PLACES, _BYTES = 3, 16
+# Merging an adapter and taking it out again rounds twice, at the size of the sum.
+_ROUNDINGS = 8
+
+
+class Witness:
+    """The caller keeps the weights' memory alive, and reads only while they are at their addresses."""
+
+    def __init__(self, weights: Iterable[torch.Tensor]) -> None:
+        readable = [w for w in weights if type(w) in TENSOR_TYPES and w.numel() and (w.is_cpu or w.is_cuda)]
+        readable.sort(key=lambda weight: str(weight.device))
+        self._layout = [(weight.dtype, sum(size for _, size in _places(weight))) for weight in readable]
+        self._host = [(ctypes.c_char * size).from_address(at) for w in readable if w.is_cpu for at, size in _places(w)]
+        self._gpus = []
+        for device, own in itertools.groupby((w for w in readable if w.is_cuda), key=lambda weight: weight.device):
+            addresses = [at + byte for weight in own for at, size in _places(weight) for byte in range(size)]
+            start = min(addresses)
+            with torch.inference_mode(False):
+                memory = address_range(start, max(addresses) + 1 - start, device)
+                self._gpus.append((memory, torch.tensor(addresses, device=device) - start))
+        self.original = self.read()
+
+    @property
+    def can_read(self) -> bool:
+        """Not while the caller captures a CUDA graph, which waiting would spoil."""
+        return not (self._gpus and torch.cuda.is_current_stream_capturing())
+
+    def read(self) -> bytes:
+        """One gather on each GPU, which waits for the work before it."""
+        values = b"".join(self._host)
+        for memory, offsets in self._gpus:
+            values += memory.index_select(0, offsets).cpu().numpy().tobytes()
+        return values
+
+    def is_within_rounding(self, values: bytes) -> bool:
+        end = 0
+        for dtype, size in self._layout:
+            old, new = (data[end : end + size] for data in (self.original, values))
+            end += size
+            if old == new:
+                continue
+            if not dtype.is_floating_point:
+                return False
+            before, after = (torch.frombuffer(bytearray(data), dtype=dtype).double() for data in (old, new))
+            if not (after - before).abs().max() <= _ROUNDINGS * torch.finfo(dtype).eps * before.abs().max():
+                return False
+        return True
+
+
+def _places(weight: torch.Tensor) -> list[tuple[int, int]]:
+    """Addresses and sizes, spread from the weight's first value to its last."""
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
+    # Between the values of a strided view lie another tensor's.
+    count = min(extent, _BYTES // weight.itemsize) if extent == weight.numel() else 1
+    places = _PLACES if extent == weight.numel() else 2
+    starts = {(extent - count) * place // (places - 1) for place in range(places)}
+    return [(weight.data_ptr() + start * weight.itemsize, count * weight.itemsize) for start in sorted(starts)]
