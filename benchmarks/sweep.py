@@ -27,16 +27,17 @@ SAMPLED, UNSEEN = [(2, 8), (2, 12)], [(1, 8), (2, 12), (3, 17), (5, 6)]
 TOLERANCE = 1e-2
 
 
-def edge_calls(call: dict[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
+def edge_calls(call: dict[str, Any]) -> list[dict[str, Any]]:
     """`call` with a padded row, and with repeated ids beside zeros, large values and small values."""
-    padded = {name: tensor.clone() for name, tensor in call.items()}
+    tensors = {name: value for name, value in call.items() if isinstance(value, torch.Tensor)}
+    padded = {name: tensor.clone() for name, tensor in tensors.items()}
     for name, tensor in padded.items():
         if tensor.ndim > 1 and (tensor.is_floating_point() or "mask" in name or "ids" in name):
             tensor[0, tensor.shape[1] * 2 // 3 + 1 :] = 0
-    repeated = {name: tensor[:, :1].expand_as(tensor).clone() for name, tensor in call.items() if "ids" in name}
-    floats = {name: tensor for name, tensor in call.items() if tensor.is_floating_point()}
+    repeated = {name: tensor[:, :1].expand_as(tensor).clone() for name, tensor in tensors.items() if "ids" in name}
+    floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
     scaled = [{name: scale * tensor for name, tensor in floats.items()} for scale in (0.0, 30.0, 1e-3)]
-    return [padded, *({**call, **repeated, **changes} for changes in scaled)]
+    return [call | padded, *(call | repeated | changes for changes in scaled)]
 
 
 def try_one(name: str, folder: Path) -> dict[str, Any]:

@@ -10,25 +10,40 @@ import torch
 from aitune._runtime.keys import extend_key
 
 
+# These are summed in fp32, since a sum of finite values could overflow them.
+_NARROW = (torch.float16, torch.bfloat16)
+_SUMMED = frozenset((*_NARROW, torch.float32, torch.float64))
+
+
 class Totals:
     """The sum of each floating tensor, which is finite only if they all are. On a GPU it is read later."""
 
+    __slots__ = ("_devices", "_sums")
+
     def __init__(self, result: Any) -> None:
         tensors: list[torch.Tensor] = []
-        extend_key([result], [], tensors)
-        self._sums, self._streams = [], set()
+        if type(result) is torch.Tensor:
+            tensors.append(result)
+        else:
+            extend_key([result], [], tensors)
+        self._sums: list[torch.Tensor] = []
+        self._devices: set[torch.device] = set()
         for tensor in tensors:
-            if not tensor.is_floating_point() or tensor.itemsize == 1:
+            dtype, on_gpu = tensor.dtype, tensor.is_cuda
+            # A replay of the caller's own graph could not act on the answer.
+            if dtype not in _SUMMED or (on_gpu and torch.cuda.is_current_stream_capturing()):
                 continue
-            if tensor.is_cuda:
-                if torch.cuda.is_current_stream_capturing():  # a replay could not act on the answer
-                    continue
-                self._streams.add(torch.cuda.current_stream(tensor.device))
-            total = tensor.sum(dtype=torch.float32 if tensor.itemsize < 4 else None)
-            self._sums.append(total.to("cpu", non_blocking=True) if tensor.is_cuda else total)
+            total = tensor.sum(dtype=torch.float32) if dtype in _NARROW else tensor.sum()
+            if on_gpu:
+                self._devices.add(tensor.device)
+                total = total.to("cpu", non_blocking=True)
+            self._sums.append(total)
 
     def are_finite(self, masks: bool) -> bool:
         """With `masks`, minus infinity is as it should be."""
-        for stream in self._streams:
-            stream.synchronize()
-        return all(total < math.inf and (masks or total > -math.inf) for total in map(float, self._sums))
+        for device in self._devices:
+            torch.cuda.current_stream(device).synchronize()
+        total = 0.0
+        for part in self._sums:
+            total += part.item()
+        return total < math.inf if masks else math.isfinite(total)
