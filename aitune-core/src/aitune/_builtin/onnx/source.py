@@ -16,8 +16,10 @@ from aitune._backend.flat import FlatModule
 from aitune._backend.shape_guard import ShapeGuard
 from aitune._base.torch_private import symbolic
 from aitune._builtin.onnx.fixups import mended
+from aitune._builtin.onnx.shape_range import shape_range
+from aitune._builtin.onnx.tracer_limits import RefuseWrongConversions
 from aitune._spec.calls import inference
-from aitune._spec.graph import GraphSpec, Sample, tracing_example
+from aitune._spec.graph import GraphSpec, Sample, Shapes, tracing_example
 from aitune._spec.state import ModuleState
 from aitune.errors import BackendUnavailableError
 
@@ -52,6 +54,11 @@ class OnnxSource:
         return [f"output_{index}" for index in range(count)]
 
     @staticmethod
+    def shape_range(graph_spec: GraphSpec, guard: ShapeGuard) -> tuple[Shapes, Shapes, Shapes]:
+        """The smallest, the usual and the largest input shapes: the graph's ranges, narrowed to where `guard` holds."""
+        return shape_range(graph_spec, guard)
+
+    @staticmethod
     def missing_package() -> str | None:
         return next((name for name in ("onnx", "onnxscript") if importlib.util.find_spec(name) is None), None)
 
@@ -77,7 +84,7 @@ class OnnxSource:
         options = {"use_dynamo": use_dynamo, "opset_version": opset_version, "outputs": len(outputs)}
         if use_dynamo:
             exported = export_graph(module, graph_spec, data)
-            torch.export.save(exported.program, folder / _PROGRAM)
+            exported.save(folder / _PROGRAM)
             sized = _sized_by_inputs(exported.program)
             return cls((_EXAMPLE, _PROGRAM), options, exported.imports(), exported.guard, sized)
         _trace(module, graph_spec, example, folder, opset_version)
@@ -92,23 +99,34 @@ class OnnxSource:
         import onnx_ir
         from safetensors.torch import load_file
 
+        from aitune._builtin.onnx.optimizer import optimize, protect
+        from aitune._builtin.onnx.rewrites import match_torch
+        from aitune._builtin.onnx.translations import TRANSLATIONS
+
         example = load_file(folder / _EXAMPLE)
         names = cls.input_names(len(example))
         if options["use_dynamo"]:
             try:
                 converted = torch.onnx.export(
                     mended(torch.export.load(folder / _PROGRAM)),
-                    input_names=names,
-                    output_names=cls.output_names(options["outputs"]),
                     opset_version=options["opset_version"],
+                    custom_translation_table=TRANSLATIONS,
+                    optimize=False,
                     verbose=False,
                 )
             except torch.onnx.OnnxExporterError as error:
                 raise RuntimeError(f"it has no ONNX form: {_first_cause(error)}") from error
             assert converted is not None
+            optimize(converted)
             model = converted.model
+            # Only now: the optimiser renames an input that is also a result.
+            values = (*model.graph.inputs, *model.graph.outputs)
+            for value, name in zip(values, (*names, *cls.output_names(options["outputs"])), strict=True):
+                value.name = name
         else:
             model = onnx_ir.load(folder / _TRACED)
+            protect(model)
+        match_torch(model)
         if options["opset_version"] not in (None, model.opset_imports[""]):  # the exporter only logs this
             raise RuntimeError(f"the model cannot be written in opset {options['opset_version']}; leave it unset")
         _save(model, folder / cls.MODEL, cls.WEIGHTS)
@@ -153,6 +171,9 @@ def _trace(
     with tempfile.TemporaryDirectory(dir=folder) as scratch, inference(), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         try:
+            with RefuseWrongConversions():  # in a plain call, where sizes are still numbers and not tensors
+                FlatModule(module, graph)(*[tensor.clone() for tensor in example])
+            state.restore(attributes=True)
             torch.onnx.export(
                 FlatModule(module, graph),
                 tuple(example),
