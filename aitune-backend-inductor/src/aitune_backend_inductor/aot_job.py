@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from aitune.plugin import ShapeGuard, decode_constant
+from aitune_backend_inductor.exact import match_eager
 from aitune_backend_inductor.rewrites import rewrite
 from aitune_backend_inductor.rewrites.fp8 import has_fp8_products
 from aitune_backend_inductor.torch_private import (
@@ -81,6 +82,7 @@ def compile_program(folder: Path, settings: Any, rewrites: list[str], device: st
                 allow_fused_convolutions()
             if has_fp8_products(program):
                 reduce_rows_in_registers()
+        match_eager(program)
         compile_package(program, folder / PACKAGE, options)
         _drop_empty_weights(folder / PACKAGE)
         ShapeGuard.load(folder / TRACED_GUARD).narrowed(program).save(folder / GUARD)
