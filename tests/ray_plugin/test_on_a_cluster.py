@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -94,6 +95,43 @@ def test_a_worker_killed_mid_job_means_a_retry(tmp_path):
     assert (tmp_path / "out").read_text() == "the second attempt"
     assert "worker was lost, on attempt 1" in (tmp_path / "build.log").read_text()
     eventually(lambda: is_gone(job) and not folder.exists())
+
+
+def test_under_uv_run_workers_keep_their_own_environment(tmp_path, releases):
+    """Ray looks for a parent process with that command line. Here it is a shell, which runs the file `run`."""
+    (tmp_path / "in").write_bytes(b"ab")
+    (tmp_path / "empty.in").touch()
+    (tmp_path / "tune.py").write_text(
+        "import pathlib, threading\n"
+        "from aitune.plugin import Job, plugin_manager\n"
+        "job = Job('ray_jobs:reverse', pathlib.Path.cwd(), ('in', 'empty.in'), ('out',))\n"
+        "plugin_manager().hook.aitune_run_job(job=job, cancelled=threading.Event())\n"
+    )
+    (tmp_path / "run").write_text(f"'{sys.executable}' tune.py\nexit $?\n")
+    path = os.pathsep.join(filter(None, [str(releases["1.0"]), os.environ.get("PYTHONPATH")]))
+    subprocess.run(["uv", "run"], executable="/bin/sh", env={**os.environ, "PYTHONPATH": path}, check=True, timeout=300)
+    assert (tmp_path / "out").read_bytes() == b"ba"
+
+
+def test_a_worker_that_rays_memory_monitor_ends_means_a_retry():
+    """The monitor is off, since the tests share a host. So its error is raised in its place, once."""
+    code = """
+        import pathlib, sys, ray
+        from aitune.plugin import Job
+        from aitune_ray import driver, hosts
+
+        run, errors = driver._run, [ray.exceptions.OutOfMemoryError("the node is low on memory")]
+        def short_of_memory(*arguments):
+            if errors:
+                raise errors.pop()
+            run(*arguments)
+        driver._run = short_of_memory
+        job = {"entry": "builtins:print", "inputs": [], "outputs": [], "device": "cpu"}
+        needs = hosts.needs_of(Job(folder=pathlib.Path.cwd(), **job))
+        driver.drive(pathlib.Path.cwd(), job, needs, {"address": sys.argv[1]})
+    """
+    printed = run_python(code, os.environ["AITUNE_RAY_ADDRESS"], env={"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}).stdout
+    assert "lost, on attempt 1: the node is low on memory" in printed and "aitune-job-" in printed
 
 
 def test_a_job_that_crashes_is_not_retried(tmp_path):

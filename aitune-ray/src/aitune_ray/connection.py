@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import socket
 from concurrent.futures import ThreadPoolExecutor, wait
 from urllib.parse import urlsplit
@@ -28,6 +29,8 @@ def _endpoint(address: str) -> tuple[str, int]:
 def _join(address: str, endpoint: tuple[str, int] | None) -> None:
     if endpoint:
         socket.create_connection(endpoint).close()  # Ray takes minutes to give up on a closed port
+    # Under `uv run`, Ray would upload the job's folder and start workers through uv. It reads this on import.
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     import ray
 
     ray.init(address, logging_level=logging.ERROR, log_to_driver=False)

@@ -19,11 +19,13 @@ def drive(folder: Path, job: dict[str, Any], needs: dict[str, Any], settings: di
     from aitune_ray.placement import Placement
 
     placement = Placement(needs, job["device"], config.cpus_per_job)
+    # Ray's memory monitor kills a worker with an error that is no `RayActorError`.
+    lost = (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError, ray.exceptions.OutOfMemoryError)
     for attempt in range(1, config.retries + 2):
         try:
             with placement.worker() as worker:
                 return _run(worker, folder, job)
-        except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
+        except lost as error:
             print(f"The Ray worker was lost, on attempt {attempt}: {error}")
     raise JobError(
         f"the job lost its Ray worker on every attempt ({config.retries + 1}); it may be out of memory", transient=True
