@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ import aitune
 import aitune.torch as ait
 from aitune._base.output import _redirecting
 from aitune.plugin import Tolerance, plugin_manager
-from support import served
+from aitune.torch.backend import TorchEagerBackend
+from support import served, tuned
 
 
 class JobsHere:
@@ -35,6 +37,19 @@ def jobs_here():
         yield
     finally:
         plugin_manager().unregister(plugin)
+
+
+def built_directly(backend, model, dataset, **options):
+    """`backend`, built for the one graph that `dataset` gives, with no check of its answers."""
+    recorded = []
+
+    class Records(TorchEagerBackend):
+        def build(self, module, graph_spec, data, device, cache_dir):
+            recorded.extend([graph_spec, data, device])
+            return super().build(module, graph_spec, data, device, cache_dir)
+
+    tuned(model, dataset, Records(), **options)
+    return backend.build(model, *recorded, Path("built"))
 
 
 def assert_serves(wrapper, model, *args, limit=1e-4, **kwargs):

@@ -1,8 +1,11 @@
 import os
+import shutil
 import time
+from pathlib import Path
 
 import onnx
 import onnxruntime
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -221,3 +224,21 @@ def test_a_query_with_only_infinite_biases_gets_zeros(fuse):
     x, bias = torch.randn(2, 2, 5, 8), torch.randn(2, 1, 5, 5)
     fast = tuned(model, {"x": x, "bias": bias}, ONNXRuntimeBackend(fuse=fuse))
     assert_serves(fast, model, x=x, bias=bias.index_fill(2, torch.tensor(3), -torch.inf))
+
+
+def test_int8_and_fused_operators_go_together():
+    model = small_bert()
+    fast = tuned(model, tokens(2, 6), ONNXRuntimeBackend(fuse=True, quantization="int8dq"))
+    assert_serves(fast, model, limit=0.1, **tokens(3, 6))
+    (trial,) = trials(fast).values()
+    assert "sdpa" in trial.notes[0] and "matrix products in int8" in trial.notes[1]
+
+
+def test_a_graph_holds_only_its_model_and_weights_open_and_is_saved_after_its_cache_has_gone():
+    model = mlp()
+    fast = tuned(model, torch.randn(2, 8), ONNXRuntimeBackend())
+    folder = built_model().parent
+    held = [Path(file.path) for file in psutil.Process().open_files()]
+    assert sorted(path.name for path in held if path.parent == folder) == [OnnxSource.MODEL, OnnxSource.WEIGHTS]
+    shutil.rmtree(ait.config.cache_dir)
+    assert_serves(ait.load(mlp(), ait.save(fast, "model.ait")), model, torch.randn(5, 8))

@@ -1,5 +1,6 @@
 """AITune's backend for ONNX Runtime."""
 
 from aitune_backend_onnxruntime.backend import ONNXRuntimeBackend, ONNXRuntimeBackendConfig
+from aitune_backend_onnxruntime.providers import ONNXExecutionProvider
 
-__all__ = ["ONNXRuntimeBackend", "ONNXRuntimeBackendConfig"]
+__all__ = ["ONNXExecutionProvider", "ONNXRuntimeBackend", "ONNXRuntimeBackendConfig"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,14 +28,24 @@ from aitune.plugin import (
     describe_config,
     precisions,
 )
+from aitune_backend_onnxruntime import tensorrt_provider
 from aitune_backend_onnxruntime.job import NOTES
-from aitune_backend_onnxruntime.providers import CPU, DISTRIBUTION, choose_provider, missing_runtime, provider_name
+from aitune_backend_onnxruntime.providers import (
+    CPU,
+    DISTRIBUTION,
+    TENSORRT,
+    choose_provider,
+    missing_runtime,
+    provider_name,
+)
 from aitune_backend_onnxruntime.session import Session
 
 _GUARD, _OUTPUTS = "shapes.json", "outputs.json"
 INT8_TOLERANCE = 0.1
 # Below this, int8 hardly ever passes, and trying it would cost every default run an export.
 INT8_OFFERED_FROM = 2e-2
+# TF32 keeps 10 bits of each factor, which is an error of up to 5e-4.
+TF32_OFFERED_FROM = 1e-3
 
 
 def _check_quantization(_: object, __: object, value: str | None) -> None:
@@ -48,6 +59,7 @@ class ONNXRuntimeBackendConfig:
 
     `quantization="int8dq"` runs matrix products in int8 on the CPU, with activations quantised on each call.
     `fuse` puts attention and normalisation into ONNX Runtime's own fused operators.
+    `enable_tf32` lets the CUDA provider compute fp32 products in TF32.
     """
 
     use_dynamo: bool = True
@@ -57,13 +69,15 @@ class ONNXRuntimeBackendConfig:
     )
     quantization: str | None = attrs.field(default=None, validator=_check_quantization)
     fuse: bool = False
+    enable_tf32: bool = False
 
 
 class ONNXRuntimeBackend(CompiledBackend):
     """Exports the module to ONNX and runs it with ONNX Runtime."""
 
     backend_id = "aitune.onnxruntime"
-    artifact_names = (OnnxSource.MODEL, OnnxSource.WEIGHTS, _GUARD, _OUTPUTS, NOTES)
+    # Each of these holds a file descriptor, so the small files are kept as text instead.
+    artifact_names = (OnnxSource.MODEL, OnnxSource.WEIGHTS)
 
     def __init__(self, config: ONNXRuntimeBackendConfig | None = None, **options: Any) -> None:
         self.config: ONNXRuntimeBackendConfig = checked_config(config, ONNXRuntimeBackendConfig, options)
@@ -77,7 +91,8 @@ class ONNXRuntimeBackend(CompiledBackend):
     def offer_candidates(cls, target: Target) -> list[Candidate]:
         if target.device.type == "cuda":
             # It waits for the device on every call, so it cannot go into a CUDA graph.
-            stacks = [*(Transformed(cls(), [precision]) for precision in precisions(target)), cls()]
+            exact = cls(enable_tf32=target.tolerance >= TF32_OFFERED_FROM)
+            stacks = [*(Transformed(cls(), [precision]) for precision in precisions(target)), exact]
             return [Candidate(stack, 50 - rank, "onnxruntime", min_seconds=20) for rank, stack in enumerate(stacks)]
         # Just ahead of AOTInductor, whose job then runs beside this shorter one.
         offers = [Candidate(cls(fuse=fuse), 80, "onnxruntime", min_seconds=10) for fuse in (True, False)]
@@ -94,7 +109,10 @@ class ONNXRuntimeBackend(CompiledBackend):
             raise BackendUnavailableError(f"dynamic int8 has kernels only in {CPU}, not in {provider}")
         source = OnnxSource.write(module, graph_spec, data, cache_dir, config.use_dynamo, config.opset_version)
         source.guard.save(cache_dir / _GUARD)
-        (cache_dir / _OUTPUTS).write_text(json.dumps({"sized_by_inputs": source.sized_by_inputs}))
+        engines = None
+        if provider == TENSORRT:
+            engines = {"build_id": uuid.uuid4().hex, "shape_range": OnnxSource.shape_range(graph_spec, source.guard)}
+        (cache_dir / _OUTPUTS).write_text(json.dumps({"sized_by_inputs": source.sized_by_inputs, "engines": engines}))
         options = {
             "source": source.options,
             "provider": provider,
@@ -102,20 +120,37 @@ class ONNXRuntimeBackend(CompiledBackend):
             "device": str(device),
             "int8": bool(config.quantization),
             "fused": config.fuse,
+            "engines": engines,
         }
         entry, outputs = "aitune_backend_onnxruntime.job:compile_model", (OnnxSource.MODEL, OnnxSource.WEIGHTS, NOTES)
         return Job(entry, cache_dir, source.files, outputs, options, str(device), source.imports)
 
     def open_artifacts(self, folder: Path, device: torch.device) -> None:
         provider = choose_provider(self.config.execution_provider, device)
-        sized = json.loads((folder / _OUTPUTS).read_text())["sized_by_inputs"]
+        self._texts = {name: (folder / name).read_text() for name in (_GUARD, _OUTPUTS, NOTES)}
+        facts = json.loads(self._texts[_OUTPUTS])
         self._guard = ShapeGuard.load(folder / _GUARD)
-        self._notes: list[str] = json.loads((folder / NOTES).read_text())
-        self._session = Session(folder / OnnxSource.MODEL, provider, device, len(self._guard.traced), sized)
+        self._notes: list[str] = json.loads(self._texts[NOTES])
+        if device.type == "cuda":
+            megabytes = sum((folder / name).stat().st_size for name in self.artifact_names) / 1e6
+            self._notes.append(f"{megabytes:.3g} MB of weights lie outside torch's allocator and its memory figures")
+        engines = facts.get("engines")
+        self._range = engines["shape_range"] if engines else None
+        self._session = Session(
+            folder / OnnxSource.MODEL,
+            provider,
+            device,
+            len(self._guard.traced),
+            facts["sized_by_inputs"],
+            self.config.enable_tf32,
+            tensorrt_provider.options(**engines) if engines else None,
+        )
         outputs = self.graph_spec.flat_output().tensors
         self._elsewhere = [(index, spec.device) for index, spec in enumerate(outputs) if spec.device != device]
 
     def accepts_shapes(self, shapes: Shapes) -> bool:
+        if self._range is not None and not tensorrt_provider.covers(self._range, shapes):
+            return False
         return self._guard.accepts(shapes)
 
     def run_flat(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -129,6 +164,11 @@ class ONNXRuntimeBackend(CompiledBackend):
 
     def report_notes(self) -> list[str]:
         return list(self._notes)
+
+    def save_state(self, folder: Path) -> dict[str, Any]:
+        for name, text in self._texts.items():
+            (folder / name).write_text(text)
+        return super().save_state(folder)
 
     def config_state(self) -> dict[str, Any]:
         return {"config": attrs.asdict(self.config)}

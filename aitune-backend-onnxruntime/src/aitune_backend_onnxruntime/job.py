@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from aitune.plugin import OnnxSource
+from aitune_backend_onnxruntime import tensorrt_provider
 from aitune_backend_onnxruntime.fusions import fuse
 from aitune_backend_onnxruntime.providers import runtime
 from aitune_backend_onnxruntime.session import Session
@@ -20,7 +21,14 @@ NOTES = "notes.json"
 
 
 def compile_model(
-    folder: Path, source: dict[str, Any], provider: str, devices: list[str], device: str, int8: bool, fused: bool
+    folder: Path,
+    source: dict[str, Any],
+    provider: str,
+    devices: list[str],
+    device: str,
+    int8: bool,
+    fused: bool,
+    engines: dict[str, Any] | None,
 ) -> None:
     runtime()  # before the exporter or the quantiser can import it
     example = OnnxSource.convert(folder, source)
@@ -29,7 +37,8 @@ def compile_model(
         notes.append(_quantize(folder))
     (folder / NOTES).write_text(json.dumps(notes))
     # Run it here first: a crash would otherwise end the user's process.
-    session = Session(folder / OnnxSource.MODEL, provider, torch.device(device), len(example), sized_by_inputs=False)
+    options = tensorrt_provider.options(**engines) if engines else None
+    session = Session(folder / OnnxSource.MODEL, provider, torch.device(device), len(example), False, False, options)
     session([tensor.to(place) for tensor, place in zip(example, devices, strict=True)])
 
 
@@ -50,13 +59,15 @@ def _quantize(folder: Path) -> str:
         target = Path(scratch, OnnxSource.MODEL)
         # Weights of 7 bits: with 8, the products saturate on CPUs without VNNI, and a checkpoint may move to one.
         options = {"per_channel": True, "reduce_range": True, "use_external_data_format": True}
+        # ONNX cannot infer a type past one of the runtime's fused operators.
+        extra = {"DefaultTensorType": onnx.TensorProto.FLOAT}
         os.chdir(scratch)  # onnx refuses to write weights if the working folder has a file of their name
         try:
-            quantize_dynamic(path, target, ["MatMul"], **options)
+            quantize_dynamic(path, target, ["MatMul", "Attention"], extra_options=extra, **options)
         finally:
             os.chdir(folder)
         nodes = onnx.load(target, load_external_data=False).graph.node
-        products = sum(node.op_type == "MatMulInteger" for node in nodes)
+        products = sum(node.op_type in ("MatMulInteger", "QAttention") for node in nodes)
         if not products:
             raise ValueError("the model has no fp32 matrix product with a constant weight to quantise")
         for name in (OnnxSource.MODEL, OnnxSource.WEIGHTS):

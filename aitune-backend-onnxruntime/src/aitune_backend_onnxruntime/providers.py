@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import importlib.util
 import os
 from typing import Any
@@ -12,8 +13,15 @@ from aitune.errors import BackendUnavailableError
 from aitune.plugin import OnnxSource
 
 DISTRIBUTION = "aitune-backend-onnxruntime"
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_SHORT_NAMES = {"cpu": CPU, "cuda": CUDA, "tensorrt": "TensorrtExecutionProvider"}
+CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
+_SHORT_NAMES = {"cpu": CPU, "cuda": CUDA, "tensorrt": TENSORRT}
+
+
+class ONNXExecutionProvider(str, enum.Enum):
+    """The GPU's providers. Under `TENSORRT`, CUDA runs the operators that TensorRT lacks."""
+
+    CUDA = "cuda"
+    TENSORRT = "tensorrt"
 
 
 def runtime() -> Any:
@@ -42,7 +50,20 @@ def missing_runtime(device: torch.device) -> str | None:
     absent = "onnxruntime" if importlib.util.find_spec("onnxruntime") is None else OnnxSource.missing_package()
     if absent:
         return f"{absent} is not installed; {_install('gpu' if device.type == 'cuda' else 'cpu')}"
-    return missing_provider(CUDA) if device.type == "cuda" else None
+    if device.type == "cuda":
+        return missing_provider(CUDA) or other_cuda()
+    return None
+
+
+def other_cuda() -> str | None:
+    """The CUDA provider uses the CUDA libraries that torch has loaded, and each major version has its own."""
+    built_for, loaded = getattr(runtime(), "cuda_version", None), torch.version.cuda
+    if not built_for or not loaded or built_for.split(".")[0] == loaded.split(".")[0]:
+        return None
+    return (
+        f"this build of ONNX Runtime is for CUDA {built_for}, and torch is for CUDA {loaded}; "
+        f"install a build of onnxruntime-gpu for CUDA {loaded.split('.')[0]}"
+    )
 
 
 def missing_provider(provider: str) -> str | None:

@@ -11,15 +11,14 @@ import torch
 
 from aitune.errors import BackendUnavailableError
 from aitune.plugin import OnnxSource
+from aitune_backend_onnxruntime import tensorrt_provider
 from aitune_backend_onnxruntime.pages import huge_pages
-from aitune_backend_onnxruntime.providers import CPU, CUDA, runtime
+from aitune_backend_onnxruntime.providers import CPU, CUDA, TENSORRT, runtime
 
 # An IOBinding, with the shape and address that each name is bound to.
 _Binding = tuple[Any, dict[str, tuple[torch.Size, int]]]
 
 _MAX_KNOWN_SHAPES = 4096
-# By default fp32 products run in TF32, and each new shape stalls on a search through every convolution kernel.
-_CUDA_OPTIONS: dict[str, Any] = {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
 # ONNX Runtime's name for each element type, with torch's and the number in ONNX's TensorProto.
 _TYPES = {
     "tensor(float)": (torch.float32, 1),
@@ -35,26 +34,43 @@ _TYPES = {
 }
 
 
-def _chain(provider: str, device: torch.device) -> list[tuple[str, dict[str, Any]]]:
+def _chain(
+    provider: str, device: torch.device, tf32: bool = False, engine_options: dict[str, Any] | None = None
+) -> list[tuple[str, dict[str, Any]]]:
     """Providers with their options. On a GPU, CUDA takes the operators that another provider leaves."""
+    # By default each new shape stalls on a search through every convolution kernel.
+    cuda = {"use_tf32": int(tf32), "cudnn_conv_algo_search": "HEURISTIC"}
     if device.type != "cuda":
-        return [(provider, _CUDA_OPTIONS if provider == CUDA else {})]
-    card: dict[str, Any] = {"device_id": device.index or 0}
-    return list({provider: card, CUDA: card | _CUDA_OPTIONS}.items())
+        return [(provider, cuda if provider == CUDA else {})]
+    gpu: dict[str, Any] = {"device_id": device.index or 0}
+    return list({provider: gpu | (engine_options or {}), CUDA: gpu | cuda}.items())
 
 
-def _open(path: Path, provider: str, device: torch.device) -> Any:
+def _open(path: Path, provider: str, device: torch.device, tf32: bool, engine_options: dict[str, Any]) -> Any:
     onnxruntime = runtime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = torch.get_num_threads(), 1
     # Workers spin between the operators of a call and sleep when it ends, so that torch's threads get the cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.log_severity_level = 3
-    # With its fallback, a provider that fails to start would give way to the CPU, and its error would be lost.
-    session = onnxruntime.InferenceSession(str(path), options, providers=_chain(provider, device), enable_fallback=0)
-    # A provider whose libraries do not load is dropped with only a warning.
+    advice = "check that the libraries it needs are installed"
+    if provider == TENSORRT:
+        tensorrt_provider.load_libraries()
+        advice = tensorrt_provider.advice()
+    try:
+        # With its fallback, a provider that fails to start would give way to the CPU, and its error would be lost.
+        chain = _chain(provider, device, tf32, engine_options)
+        session = onnxruntime.InferenceSession(str(path), options, providers=chain, enable_fallback=0)
+    except Exception as error:  # ONNX Runtime's errors share no narrower class
+        rangeless = tensorrt_provider.without_range(engine_options)
+        if tensorrt_provider.NEEDS_INNER_RANGES in str(error) and rangeless != engine_options:
+            return _open(path, provider, device, tf32, rangeless)
+        if provider == TENSORRT and "TensorRT libraries" in str(error):
+            raise BackendUnavailableError(f"{provider} did not start; {advice}") from error
+        raise
+    # A provider whose libraries do not load may be dropped with only a warning.
     if provider not in session.get_providers():
-        raise BackendUnavailableError(f"{provider} did not start; check that the libraries it needs are installed")
+        raise BackendUnavailableError(f"{provider} did not start; {advice}")
     session.disable_fallback()
     return session
 
@@ -72,10 +88,23 @@ class Session:
     given input shapes, if the model is `sized_by_inputs`. Otherwise ONNX Runtime allocates them and they are copied.
     """
 
-    def __init__(self, path: Path, provider: str, device: torch.device, inputs: int, sized_by_inputs: bool) -> None:
-        self._on_cpu = provider == CPU
-        with huge_pages() if self._on_cpu else contextlib.nullcontext():
-            self._session, self._device = _open(path, provider, device), device
+    def __init__(
+        self,
+        path: Path,
+        provider: str,
+        device: torch.device,
+        inputs: int,
+        sized_by_inputs: bool,
+        tf32: bool = False,
+        engine_options: dict[str, Any] | None = None,
+    ) -> None:
+        self._on_cpu, self._device = provider == CPU, device
+        with contextlib.ExitStack() as stack:
+            if self._on_cpu:
+                stack.enter_context(huge_pages())
+            if device.type == "cuda":
+                stack.enter_context(torch.cuda.device(device))
+            self._session = _open(path, provider, device, tf32, engine_options or {})
         self._place = (device.type, device.index or 0)
         names = OnnxSource.input_names(inputs)
         self._inputs = [(names.index(i.name), i.name, *_element(i)) for i in self._session.get_inputs()]
@@ -85,9 +114,20 @@ class Session:
         self._idle: list[_Binding] = []
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        self._wait_for_torch()  # before binding, which may copy
+        if self._place[0] != "cuda":
+            return self._run(tensors)
+        with torch.cuda.device(self._device):  # the provider would leave its device as the current one
+            return self._run(tensors)
+
+    def _run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         key = tuple([tensor.shape for tensor in tensors])
         shapes = self._output_shapes.get(key)
+        outputs = []
+        if shapes is not None:
+            for (_, dtype, _), shape in zip(self._outputs, shapes, strict=True):
+                outputs.append(torch.empty(shape, dtype=dtype, device=self._device))
+        # After allocating, as torch hands out memory that queued work still uses. Before binding, which may copy.
+        self._wait_for_torch()
         binding, bound = self._idle_binding() if shapes else (self._session.io_binding(), {})
         for index, name, dtype, element in self._inputs:
             tensor = tensors[index]
@@ -102,10 +142,8 @@ class Session:
             if len(self._output_shapes) < self._room and all(output.numel() for output in outputs):
                 self._output_shapes[key] = [output.shape for output in outputs]
             return outputs
-        outputs = []
-        for (name, dtype, element), shape in zip(self._outputs, shapes, strict=True):
-            outputs.append(torch.empty(shape, dtype=dtype, device=self._device))
-            if bound.get(name) != (memory := (shape, outputs[-1].data_ptr())):
+        for (name, _, element), shape, output in zip(self._outputs, shapes, outputs, strict=True):
+            if bound.get(name) != (memory := (shape, output.data_ptr())):
                 binding.bind_output(name, *self._place, element, *memory)
                 bound[name] = memory
         self._session.run_with_iobinding(binding)  # returns when the device has finished
