@@ -22,6 +22,7 @@ from backend_support import jobs_here
 
 SCRATCH_BYTES = 1000
 _TYPES = {"float": ("FLOAT", "f4"), "float16": ("HALF", "f2"), "int64": ("INT64", "i8"), "bool": ("BOOL", "?")}
+_TYPES |= {"int32": ("INT32", "i4"), "uint8": ("UINT8", "u1")}
 
 
 def specced(cls, implementation):
@@ -43,6 +44,7 @@ class Stream:
 class Context:
     def __init__(self, owner):
         self.owner, self.shapes, self.addresses, self.allocators = owner, {}, {}, {}
+        self.profile = 0
         self.scratch, self.flushed, self.captured, self.busy = None, False, False, threading.Lock()
 
     def _array(self, name, shape):
@@ -53,23 +55,33 @@ class Context:
     def _run(self, feed):
         return dict(zip(self.owner.outputs, self.owner.session.run(None, feed), strict=True))
 
+    def _filled(self, name, fill):
+        dtype = np.dtype(self.owner.types[name][1])
+        return np.full(self.shapes[name], fill if dtype.kind == "f" else 1, dtype)
+
+    def set_optimization_profile_async(self, profile_index, stream_handle):
+        assert not self.shapes
+        self.profile = profile_index
+        return profile_index < len(self.owner.profiles)
+
     def set_input_shape(self, name, shape):
         assert type(shape) is tuple and not self.captured
-        index, profile = int(name.removeprefix("input_")), self.owner.profile
-        self.shapes[name], self.flushed, self.scratch = shape, False, None
+        index, profile = int(name.removeprefix("input_")), self.owner.profiles[self.profile]
+        self.shapes[name], self.flushed, self.scratch, self.probes = shape, False, None, None
         return all(a <= b <= c for a, b, c in zip(profile.min[index], shape, profile.max[index], strict=True))
 
     def update_device_memory_size_for_shapes(self):
         assert self.shapes.keys() == set(self.owner.inputs)
-        return SCRATCH_BYTES
+        return 0 if self.owner.gpu.sizing_fails else SCRATCH_BYTES
 
     def set_device_memory(self, memory, size):
         self.scratch = memory and size
 
     def get_tensor_shape(self, name):
-        """A size that differs between inputs of zeros and of ones depends on data."""
-        feeds = [{n: np.full(s, fill, self.owner.types[n][1]) for n, s in self.shapes.items()} for fill in (0, 1)]
-        shapes = [self._run(feed)[name].shape for feed in feeds]
+        """A size that differs between floats of 0 and of 1 depends on data. Integers are 1, as they may divide."""
+        if self.probes is None:
+            self.probes = [self._run({name: self._filled(name, fill) for name in self.shapes}) for fill in (0, 1)]
+        shapes = [results[name].shape for results in self.probes]
         return tensorrt().Dims([a if a == b else -1 for a, b in zip(*shapes, strict=True)])
 
     def set_tensor_address(self, name, memory):
@@ -79,6 +91,7 @@ class Context:
 
     def set_output_allocator(self, name, output_allocator):
         assert isinstance(output_allocator, tensorrt().IOutputAllocator)
+        assert name not in self.allocators, "the bindings keep a reference each time"
         self.allocators[name] = output_allocator
         return True
 
@@ -89,7 +102,8 @@ class Context:
     def execute_async_v3(self, stream_handle):
         gpu = self.owner.gpu
         assert self.busy.acquire(blocking=False), "two threads share a context"
-        assert self.scratch == SCRATCH_BYTES and not self.captured and (self.flushed or not gpu.capturing)
+        assert self.scratch >= SCRATCH_BYTES and (self.flushed or not gpu.capturing)
+        assert stream_handle, "on the default stream it waits for the device"
         gpu.launches.append(types.SimpleNamespace(context=self, stream=stream_handle, addresses=self.addresses))
         for name, value in self._run({name: self._array(name, shape) for name, shape in self.shapes.items()}).items():
             if allocator := self.allocators.get(name):
@@ -97,14 +111,14 @@ class Context:
                 assert self.addresses[name] and self.addresses[name] % 512 == 0
                 allocator.notify_shape(name, tensorrt().Dims(value.shape))
             self._array(name, value.shape)[...] = value
-        self.addresses, self.flushed, self.captured = {}, True, gpu.capturing
+        self.addresses, self.flushed, self.captured = {}, True, self.captured or gpu.capturing
         self.busy.release()
         return not gpu.failing
 
 
 class CudaEngine:
-    def __init__(self, gpu, session, profile):
-        self.gpu, self.session, self.profile = gpu, session, profile
+    def __init__(self, gpu, session, profiles):
+        self.gpu, self.session, self.profiles = gpu, session, profiles
         self.inputs, self.outputs = ([v.name for v in side] for side in (session.get_inputs(), session.get_outputs()))
         self.types = {v.name: _TYPES[v.type[7:-1]] for v in (*session.get_inputs(), *session.get_outputs())}
 
@@ -121,9 +135,34 @@ class CudaEngine:
     def get_tensor_location(self, name):
         return tensorrt().TensorLocation.HOST if name in self.gpu.on_host else tensorrt().TensorLocation.DEVICE
 
-    def create_execution_context(self, strategy):
-        assert strategy == tensorrt().ExecutionContextAllocationStrategy.USER_MANAGED and not self.gpu.capturing
+    def get_device_memory_size_for_profile_v2(self, profile_index):
+        return 2 * SCRATCH_BYTES
+
+    def create_runtime_config(self):
+        self.settings = RuntimeConfig()
+        self.runtime_config = specced(tensorrt().IRuntimeConfig, self.settings)
+        return self.runtime_config
+
+    def create_execution_context(self, runtime_config):
+        assert runtime_config is self.runtime_config and not self.gpu.capturing
+        assert self.settings.strategy == tensorrt().ExecutionContextAllocationStrategy.USER_MANAGED
+        self.gpu.context_caches.append(self.settings.cache)
         return specced(tensorrt().IExecutionContext, Context(self))
+
+
+class RuntimeConfig:
+    def __init__(self):
+        self.strategy = self.cache = None
+
+    def set_execution_context_allocation_strategy(self, strategy):
+        self.strategy = strategy
+
+    def create_runtime_cache(self):
+        return mock.NonCallableMock(spec_set=tensorrt().IRuntimeCache)
+
+    def set_runtime_cache(self, cache):
+        self.cache = cache
+        return True
 
 
 class Runtime:
@@ -140,10 +179,15 @@ class Gpu:
 
     def __init__(self):
         self.stream, self.capturing, self.failing = Stream(1), False, False
-        self.capturable, self.on_host = True, set()
+        self.capturable, self.on_host, self.sizing_fails = True, set(), False
+        self.context_caches, self.devices, self.operators = [], [], []
         self.built, self.launches, self.weight_types = {}, [], set()
 
+    def Stream(self):
+        return Stream(99)
+
     def device(self, device):
+        self.devices.append(device)
         return contextlib.nullcontext()
 
     def current_stream(self):
@@ -154,27 +198,37 @@ class Gpu:
 
 
 @contextlib.contextmanager
-def pretend_gpu(builds=True):
-    """`TensorRTBackend` builds real engines for modules on the CPU, and the double runs them."""
+def pretend_gpu(builds=True, runs=True):
+    """`TensorRTBackend` builds real engines for modules on the CPU, and the double runs them.
+
+    Unless it `runs` them, engines are built and never opened: for a model that ONNX Runtime cannot load.
+    """
     gpu, trt, build_engine = Gpu(), tensorrt(), job.build_engine
 
-    def build_and_remember(folder, profile, **settings):
-        gpu.weight_types |= {tensor.data_type for tensor in onnx.load(folder / OnnxSource.MODEL).graph.initializer}
+    def build_and_remember(folder, profiles, **settings):
+        graph = onnx.load(folder / OnnxSource.MODEL).graph
+        gpu.weight_types |= {tensor.data_type for tensor in graph.initializer}
+        gpu.operators += [node.op_type for node in graph.node]
         if builds:
-            build_engine(folder, profile, **settings)
+            build_engine(folder, profiles, **settings)
         else:
             (folder / job.ENGINE).write_bytes(b"unbuilt")
             (folder / job.NEW_TIMINGS).touch()
+        if not runs:
+            return
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
+        if "DequantizeLinear" in gpu.operators:  # its own fusions would change the arithmetic that is under test
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         session = onnxruntime.InferenceSession(folder / OnnxSource.MODEL, options)
-        gpu.built[(folder / job.ENGINE).read_bytes()] = session, profile
+        gpu.built[(folder / job.ENGINE).read_bytes()] = session, profiles
 
     runtime = specced(trt.Runtime, Runtime(gpu))
     with (
         jobs_here(),
         mock.patch.object(trt, "Runtime", return_value=runtime),
         mock.patch.object(engine, "cuda", gpu),
+        mock.patch.object(backend, "Engine", engine.Engine if runs else mock.create_autospec(engine.Engine)),
         mock.patch.object(job, "build_engine", build_and_remember),
         mock.patch.object(backend, "missing_runtime", return_value=None),
     ):

@@ -2,8 +2,10 @@
 
 import contextlib
 import importlib.util
+from pathlib import Path
 
 import onnx
+import psutil
 import pytest
 import torch
 
@@ -16,8 +18,8 @@ from aitune.torch.backend import TensorRTBackend, TorchEagerBackend
 from aitune_backend_tensorrt import engine, job
 from aitune_backend_tensorrt.library import tensorrt
 from backend_support import assert_serves, convnet
-from support import Function, forced, mlp, served, small_bert, tokens, tuned
-from tensorrt_double import Stream, pretend_gpu
+from support import Function, forced, mlp, served, small_bert, tokens, trials, tuned
+from tensorrt_double import SCRATCH_BYTES, Stream, pretend_gpu
 
 pytestmark = [
     pytest.mark.slow,
@@ -33,9 +35,9 @@ def gpu(request):
 
 def built(gpu):
     """The one engine's ONNX session and profile."""
-    ((plan, found),) = gpu.built.items()
+    ((plan, (session, (profile,))),) = gpu.built.items()
     assert len(plan) > 1000
-    return found
+    return session, profile
 
 
 def bare_engine(outputs=1):
@@ -170,6 +172,50 @@ def test_launches_follow_torchs_stream_and_memory_and_each_capture_keeps_its_con
     gpu.failing = True
     with pytest.raises(RuntimeError, match="could not run the engine"):
         bare([x])
+
+
+def test_captures_of_one_shape_share_a_context_and_all_contexts_share_their_kernels(gpu):
+    """So a user's own graph can take an engine that AITune has captured already."""
+    tuned(mlp(), torch.randn(4, 8), TensorRTBackend())
+    bare, x, gpu.context_caches = bare_engine(), torch.randn(4, 8), []
+    bare([x])
+    for _ in range(3):
+        gpu.capturing = True
+        bare([x])
+        gpu.capturing = False
+        bare([x[:2]])
+    first, second = gpu.context_caches
+    assert first is second is not None
+
+
+def test_a_call_on_the_default_stream_is_launched_on_another_and_kept_in_order(gpu):
+    tuned(mlp(), torch.randn(4, 8), TensorRTBackend())
+    bare, gpu.stream = bare_engine(), Stream(0)
+    bare([torch.randn(4, 8)])
+    (other,) = gpu.stream.waited_for
+    assert gpu.launches[-1].stream == other.cuda_stream != 0
+    assert other.waited_for == [gpu.stream]
+
+
+def test_a_scratch_size_of_zero_is_not_trusted(gpu):
+    model, gpu.sizing_fails = mlp(), True
+    assert_serves(tuned(model, torch.randn(4, 8), TensorRTBackend()), model, torch.randn(3, 8))
+    assert gpu.launches[-1].context.scratch == 2 * SCRATCH_BYTES
+
+
+def test_a_picture_of_bytes_may_be_permuted_before_its_cast(gpu):
+    model = Function(lambda picture: picture.permute(0, 3, 1, 2)[:, :2].float() / 255)
+    picture = torch.randint(256, (2, 4, 5, 3), dtype=torch.uint8)
+    assert_serves(tuned(model, picture, TensorRTBackend()), model, 255 - picture)
+
+
+def test_an_engine_holds_one_file_open_and_reports_the_memory_that_torch_does_not_count(gpu):
+    wrapper = tuned(mlp(), torch.randn(4, 8), TensorRTBackend())
+    held = [Path(file.path) for file in psutil.Process().open_files()]
+    (path,) = [path for path in held if path.is_relative_to(ait.config.cache_dir)]
+    (trial,) = trials(wrapper).values()
+    assert path.name == job.ENGINE
+    assert trial.notes[0].startswith(f"{path.stat().st_size / 1e6:.3g} MB of engine lie outside torch's allocator")
 
 
 def test_what_tensorrt_cannot_capture_or_keeps_on_the_host_is_refused(gpu, monkeypatch):

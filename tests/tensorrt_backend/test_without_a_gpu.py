@@ -31,6 +31,8 @@ def test_one_backend_raises_the_reason():
         (None, (9, 0), "aitune-backend-tensorrt[cu13]"),
         ("tensorrt_rtx", (9, 0), "does not run on compute capability 9.0"),
         ("tensorrt_rtx", (8, 9), None),
+        ("tensorrt_rtx", (7, 5), None),
+        ("tensorrt_rtx", (7, 0), "does not run on compute capability 7.0"),
         ("tensorrt", (9, 0), None),
     ],
 )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
+import platform
 import shutil
 import uuid
 from collections.abc import Sequence
@@ -12,7 +14,6 @@ from typing import Any
 
 import attrs
 import torch
-from attrs.validators import ge, instance_of, le, optional
 
 from aitune.errors import BackendUnavailableError
 from aitune.plugin import (
@@ -23,6 +24,7 @@ from aitune.plugin import (
     GraphSpec,
     Job,
     OnnxSource,
+    Precision,
     Requirements,
     Sample,
     ShapeGuard,
@@ -34,52 +36,46 @@ from aitune.plugin import (
     precisions,
 )
 from aitune.plugin import config as aitune_config
+from aitune_backend_tensorrt.config import (
+    ONNXAutoCastConfig,
+    ONNXQuantizationConfig,
+    TensorRTBackendConfig,
+    TorchQuantizationConfig,
+    decode,
+    encode,
+    number_format,
+)
 from aitune_backend_tensorrt.engine import Engine
 from aitune_backend_tensorrt.job import ENGINE, NEW_TIMINGS, OLD_TIMINGS
-from aitune_backend_tensorrt.library import DISTRIBUTION, installed_version, missing_runtime
-from aitune_backend_tensorrt.profile import Profile
+from aitune_backend_tensorrt.library import DISTRIBUTION, installed_version, is_rtx, missing_runtime, rtx_target
+from aitune_backend_tensorrt.profile import Profile, by_position, choose_profiles
+from aitune_backend_tensorrt.quantization import markers, of_module, of_onnx, require_modelopt
 
 logger = logging.getLogger("aitune")
 
 _GUARD, _PROFILE = "shapes.json", "profile.json"
+_HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+# A few times the error of one layer in each format: bf16 keeps 8 bits, and 4 bits are off by about a tenth.
+_TOLERANCES = {"bf16": 0.05, "int8": 0.1, "fp8": 0.1, "int4": 0.3, "nvfp4": 0.3}
 
 
-def _path_text(path: str | os.PathLike[str] | None) -> str | None:
-    return None if path is None else os.path.expanduser(path)
-
-
-@attrs.define(kw_only=True)
-class TensorRTBackendConfig:
-    """How to export and build. The engine has the module's own precision.
-
-    Attributes:
-        use_dynamo: Export with `torch.export`, or else with the TorchScript tracer.
-        workspace_size: The most scratch memory that a layer may use, in bytes.
-        opset_version: The ONNX opset. By default, the exporter's.
-        optimization_level: From 0, the quickest build, to 5, the widest search for kernels.
-        timing_cache: The file that keeps kernel timings between builds. By default, one in AITune's cache.
-        enable_tf32: Let fp32 products use TF32.
-        use_cuda_graphs: Replay from CUDA graphs where the engine can be captured.
-    """
-
-    use_dynamo: bool = True
-    workspace_size: int | None = attrs.field(default=None, validator=optional([instance_of(int), ge(0)]))
-    opset_version: int | None = attrs.field(default=None, validator=optional(instance_of(int)))
-    optimization_level: int | None = attrs.field(default=None, validator=optional([instance_of(int), ge(0), le(5)]))
-    timing_cache: str | None = attrs.field(default=None, converter=_path_text)
-    enable_tf32: bool = True
-    use_cuda_graphs: bool = False
+def _platform() -> str:
+    return f"{platform.system()}-{platform.machine()}"
 
 
 class TensorRTBackend(CompiledBackend):
     """Exports the module to ONNX and builds a strongly typed engine for the graph's range of shapes."""
 
     backend_id = "aitune.tensorrt"
-    artifact_names = (ENGINE, _GUARD, _PROFILE)
+    # Each of these holds a file descriptor, so the small files are kept as text instead.
+    artifact_names = (ENGINE,)
     any_layout = True
+    _cast: Transformed | None = None
+    _any_gpu = False
 
     def __init__(self, config: TensorRTBackendConfig | None = None, **options: Any) -> None:
         self.config: TensorRTBackendConfig = checked_config(config, TensorRTBackendConfig, options)
+        self.default_tolerance = _TOLERANCES.get(number_format(self.config.quantization_config) or "")
 
     @classmethod
     def why_unavailable(cls, device: torch.device) -> str | None:
@@ -98,27 +94,79 @@ class TensorRTBackend(CompiledBackend):
     def _timing_cache(self) -> Path:
         return Path(self.config.timing_cache or aitune_config.cache_dir / "tensorrt-timings.cache")
 
+    def _engine_device(self, module_device: torch.device) -> torch.device:
+        wanted = torch.device(self.config.device)
+        if wanted.index is None:
+            return module_device
+        if wanted.index >= torch.cuda.device_count():
+            raise BackendUnavailableError(f"its device is {wanted}, and this host has {torch.cuda.device_count()} GPUs")
+        return wanted
+
+    def _casting_stack(self, graph_spec: GraphSpec) -> Transformed | None:
+        """What serves an `ONNXAutoCastConfig`: a plain engine, built on a copy of the module in that precision."""
+        config = self.config
+        if self._cast is None and isinstance(config.quantization_config, ONNXAutoCastConfig):
+            plain = attrs.evolve(config, quantization_config=None, use_cuda_graphs=False)
+            if isinstance(config.profiles, list):
+                plain.profiles = [by_position(profile, graph_spec) for profile in config.profiles]
+            self._cast = Transformed(type(self)(plain), [Precision(_HALVES[config.quantization_config.precision])])
+        return self._cast
+
+    def compile_jobs(
+        self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
+    ) -> list[Job]:
+        if stack := self._casting_stack(graph_spec):
+            return stack.compile_jobs(module, graph_spec, data, device, cache_dir)
+        return super().compile_jobs(module, graph_spec, data, device, cache_dir)
+
     def make_job(
         self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
     ) -> Job:
-        config, timings = self.config, self._timing_cache()
-        source = OnnxSource.write(module, graph_spec, data, cache_dir, config.use_dynamo, config.opset_version)
-        profile = Profile.of(graph_spec, source.guard)
+        config, quantization, gpu = self.config, self.config.quantization_config, self._engine_device(device)
+        opset = config.opset_version
+        if isinstance(quantization, (ONNXQuantizationConfig, TorchQuantizationConfig)):
+            require_modelopt(runs_onnx=isinstance(quantization, ONNXQuantizationConfig))
+            opset = max(opset or 0, markers.OPSET) if config.use_dynamo else opset
+        if isinstance(quantization, TorchQuantizationConfig):
+            module = of_module.calibrated(module, graph_spec, data, quantization, device)
+            of_module.mark_quantizers(module)
+        source = OnnxSource.write(module, graph_spec, data, cache_dir, config.use_dynamo, opset)
         source.guard.save(cache_dir / _GUARD)
-        profile.save(cache_dir / _PROFILE)
+        profiles = [attrs.asdict(part) for part in choose_profiles(config.profiles, graph_spec, data, source.guard)]
+        target = rtx_target(gpu, number_format(quantization))
+        facts = {
+            "profiles": profiles,
+            "any_gpu": target is None if is_rtx() else config.compatibility_level == "AMPERE_PLUS",
+            "platform": None if is_rtx() else _platform(),
+        }
+        (cache_dir / _PROFILE).write_text(json.dumps(facts))
+        timings = self._timing_cache()
         (cache_dir / OLD_TIMINGS).write_bytes(timings.read_bytes() if timings.exists() else b"")
-        settings = {name: getattr(config, name) for name in ("workspace_size", "optimization_level", "enable_tf32")}
-        options = {"source": source.options, "profile": attrs.asdict(profile), "settings": settings}
-        entry, inputs = "aitune_backend_tensorrt.job:compile_engine", (*source.files, OLD_TIMINGS)
-        outputs = (ENGINE, NEW_TIMINGS)
-        return Job(entry, cache_dir, inputs, outputs, {**options, "device": str(device)}, str(device), source.imports)
+        inputs = (*source.files, OLD_TIMINGS)
+        passed_on = ("workspace_size", "optimization_level", "enable_tf32", "compatibility_level")
+        options = {
+            "source": source.options,
+            "profiles": profiles,
+            "settings": {name: getattr(config, name) for name in passed_on} | {"only_for": target},
+            "device": str(gpu),
+            "quantization": None,
+        }
+        if isinstance(quantization, ONNXQuantizationConfig):
+            of_onnx.write_samples(graph_spec, data, source.guard, cache_dir)
+            inputs, options["quantization"] = (*inputs, of_onnx.SAMPLES), attrs.asdict(quantization)
+        entry = "aitune_backend_tensorrt.job:compile_engine"
+        return Job(entry, cache_dir, inputs, (ENGINE, NEW_TIMINGS), options, str(gpu), source.imports)
 
     def build(
         self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
     ) -> Backend:
-        super().build(module, graph_spec, data, device, cache_dir)
-        self._keep_timings(Path(cache_dir) / NEW_TIMINGS)
-        return CudaGraphs.around(self, graph_spec, data) if self.config.use_cuda_graphs else self
+        if stack := self._casting_stack(graph_spec):
+            self._cast = None  # a stack is built only once
+            built = stack.build(module, graph_spec, data, device, cache_dir)
+        else:
+            built = super().build(module, graph_spec, data, device, cache_dir)
+            self._keep_timings(Path(cache_dir) / NEW_TIMINGS)
+        return CudaGraphs.around(built, graph_spec, data) if self.config.use_cuda_graphs else built
 
     def _keep_timings(self, new: Path) -> None:
         """Once, and by a rename: other processes read the same file."""
@@ -131,14 +179,23 @@ class TensorRTBackend(CompiledBackend):
             logger.warning("TensorRT's timing cache was not written to %s: %s", kept, error)
 
     def open_artifacts(self, folder: Path, device: torch.device) -> None:
-        if reason := self.why_unavailable(device):
+        gpu = self._engine_device(device)
+        if reason := self.why_unavailable(gpu):
             raise BackendUnavailableError(reason)
-        self._guard, self._profile = ShapeGuard.load(folder / _GUARD), Profile.load(folder / _PROFILE)
+        self._texts = {name: (folder / name).read_text() for name in (_GUARD, _PROFILE)}
+        facts = json.loads(self._texts[_PROFILE])
+        if facts.get("platform") not in (None, _platform()):
+            raise BackendUnavailableError(f"the engine was built for {facts['platform']}, and this is {_platform()}")
+        self._any_gpu = facts.get("any_gpu", False)
+        # Release 0.1 wrote its one profile and nothing else.
+        self._profiles = [Profile(**profile) for profile in facts.get("profiles", [facts])]
+        self._guard = ShapeGuard.load(folder / _GUARD)
         self._outputs = self.graph_spec.flat_output().tensors
-        self._engine = Engine(folder / ENGINE, device, len(self._profile.min), len(self._outputs))
+        self._engine_bytes = (folder / ENGINE).stat().st_size
+        self._engine = Engine(folder / ENGINE, gpu, len(self._guard.traced), len(self._outputs), self._profiles)
 
     def accepts_shapes(self, shapes: Shapes) -> bool:
-        return self._profile.covers(shapes) and self._guard.accepts(shapes)
+        return any(profile.covers(shapes) for profile in self._profiles) and self._guard.accepts(shapes)
 
     def run_flat(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         # TensorRT has no fp64, and computes it in fp32.
@@ -148,12 +205,20 @@ class TensorRTBackend(CompiledBackend):
     def describe(self) -> str:
         return describe_config(type(self).__name__, attrs.evolve(self.config, timing_cache=None))
 
+    def report_notes(self) -> list[str]:
+        return [f"{self._engine_bytes / 1e6:.3g} MB of engine lie outside torch's allocator and its memory figures"]
+
+    def save_state(self, folder: Path) -> dict[str, Any]:
+        for name, text in self._texts.items():
+            (folder / name).write_text(text)
+        return super().save_state(folder)
+
     def config_state(self) -> dict[str, Any]:
-        return {"config": {**attrs.asdict(self.config), "timing_cache": None}}
+        return {"config": encode(self.config)}
 
     @classmethod
     def from_config_state(cls, state: dict[str, Any]) -> CompiledBackend:
-        return cls(**state["config"])
+        return cls(decode(state["config"]))
 
     def host_requirements(self) -> Requirements:
-        return Requirements({DISTRIBUTION: None, **installed_version()}, same_gpu=True)
+        return Requirements({DISTRIBUTION: None, **installed_version()}, same_gpu=not self._any_gpu)

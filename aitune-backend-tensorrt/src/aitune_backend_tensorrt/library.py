@@ -19,7 +19,7 @@ logger = logging.getLogger("aitune")
 DISTRIBUTION = "aitune-backend-tensorrt"
 # In order of preference. RTX's bindings load its libraries themselves, so they need no package around them.
 _MODULES = ("tensorrt", "tensorrt_rtx", "tensorrt_rtx_bindings")
-_RTX_GENERATIONS = (8, 12)
+_RTX_GENERATIONS, _TURING = (8, 12), (7, 5)
 _INSTALL = f"in a clone of AITune, run `pip install ./aitune-core './{DISTRIBUTION}[cu13]'`, or [cu12] or [rtx]"
 
 
@@ -27,9 +27,25 @@ def _module_name() -> str | None:
     return next((name for name in _MODULES if importlib.util.find_spec(name)), None)
 
 
+def is_rtx() -> bool:
+    return _module_name() != "tensorrt"
+
+
+def capability(device: torch.device) -> tuple[int, int] | None:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+
+
+def rtx_target(device: torch.device, number_format: str | None) -> str | None:
+    """The one compute capability to build for, where TensorRT-RTX's default of all from 8.0 on will not do."""
+    found = capability(device)
+    if is_rtx() and found is not None and (found == _TURING or number_format in ("fp8", "nvfp4")):
+        return f"SM{found[0]}{found[1]}"
+    return None
+
+
 def installed_version() -> dict[str, str]:
     """The distribution of the bindings in use, with its version. Empty if pip did not install them."""
-    stem = "tensorrt" if _module_name() == "tensorrt" else "tensorrt-rtx"
+    stem = "tensorrt-rtx" if is_rtx() else "tensorrt"
     for name in (f"{stem}-cu13-bindings", f"{stem}-cu12-bindings", stem):
         if version := package_version(name):
             return {name: version}
@@ -44,7 +60,7 @@ def missing_runtime(device: torch.device) -> str | None:
     if absent := "TensorRT" if name is None else OnnxSource.missing_package():
         return f"{absent} is not installed; {_INSTALL}"
     major, minor = torch.cuda.get_device_capability(device)
-    if name != "tensorrt" and major not in _RTX_GENERATIONS:
+    if is_rtx() and major not in _RTX_GENERATIONS and (major, minor) != _TURING:
         return f"TensorRT-RTX does not run on compute capability {major}.{minor}; install the extra [cu13] or [cu12]"
     return None
 

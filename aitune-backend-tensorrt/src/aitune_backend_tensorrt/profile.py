@@ -1,13 +1,76 @@
-"""The optimisation profile: the range of shapes that an engine is built for."""
+"""Optimisation profiles: the ranges of shapes that an engine is built for."""
 
 from __future__ import annotations
 
-import json
-from pathlib import Path
+import enum
+import re
+from collections.abc import Sequence
+from typing import Any
 
 import attrs
 
-from aitune.plugin import GraphSpec, ShapeGuard, Shapes
+from aitune.plugin import GraphSpec, OnnxSource, Sample, ShapeGuard, Shapes
+
+_Shape = tuple[int, ...]
+
+
+class ProfileMode(str, enum.Enum):
+    """`SINGLE` is one range over all the shapes seen. `SAMPLES_USED` is one exact profile for each stored shape."""
+
+    SINGLE = "single"
+    SAMPLES_USED = "samples_used"
+
+
+@attrs.define
+class TensorRTProfile:
+    """A range of shapes of the user's choosing. An input that it leaves out follows the others, or the samples."""
+
+    _ranges: dict[str, tuple[_Shape, _Shape, _Shape]] = attrs.field(factory=dict, init=False)
+
+    def add_input_shape(
+        self,
+        path: str | tuple[str | int, ...],
+        min_shape: Sequence[int],
+        opt_shape: Sequence[int],
+        max_shape: Sequence[int],
+    ) -> TensorRTProfile:
+        """`path` is a parameter's name, or for a nested tensor `'inputs["tokens"]'` or `("inputs", "tokens")`."""
+        low, usual, high = (tuple(map(int, shape)) for shape in (min_shape, opt_shape, max_shape))
+        same_rank = len(low) == len(usual) == len(high)
+        if not same_rank or not all(0 <= a <= b <= c for a, b, c in zip(low, usual, high, strict=True)):
+            raise ValueError(f"The shapes of {path!r} need one rank and min <= opt <= max, not {low}, {usual}, {high}.")
+        self._ranges[_dotted(path)] = (low, usual, high)
+        return self
+
+    def ranges(self) -> dict[str, tuple[_Shape, _Shape, _Shape]]:
+        """The three shapes of each input, by its dotted name."""
+        return dict(self._ranges)
+
+
+def _dotted(path: str | tuple[str | int, ...]) -> str:
+    if isinstance(path, str):
+        return re.sub(r"""\[["']?(.*?)["']?\]""", r".\1", path)
+    return ".".join(map(str, path))
+
+
+def by_position(given: TensorRTProfile, graph: GraphSpec) -> TensorRTProfile:
+    """`given`, with the names that the inputs have inside `Transformed`."""
+    renamed, flat = TensorRTProfile(), graph.flat().input_spec.tensors
+    for name, shapes in given.ranges().items():
+        renamed.add_input_shape(flat[_position(name, graph)].name, *shapes)
+    return renamed
+
+
+def _position(name: str, graph: GraphSpec) -> int:
+    names = [spec.name for spec in graph.input_spec.tensors]
+    dotted = [_dotted(name) for name in names]
+    if name not in dotted:
+        raise ValueError(f"A TensorRTProfile names {name!r}, and the module's tensors are {', '.join(names)}.")
+    return dotted.index(name)
+
+
+def _as_shapes(shapes: Any) -> Shapes:
+    return tuple(map(tuple, shapes))
 
 
 @attrs.frozen
@@ -18,31 +81,6 @@ class Profile:
     opt: Shapes
     max: Shapes
 
-    @classmethod
-    def of(cls, graph: GraphSpec, guard: ShapeGuard) -> Profile:
-        """The graph's ranges, narrowed to where the export holds."""
-        traced = graph.sizes(tuple(map(tuple, guard.traced))) or {}
-        axes = [graph.axes[name] for name in traced]
-        # Any module takes a batch of one, but a smaller image may leave nothing to pool, which fails the build.
-        low = {a.name: min(a.per_batch if a.per_batch and not a.declared else a.min, traced[a.name]) for a in axes}
-        high = {a.name: max(a.max, traced[a.name]) for a in axes}
-
-        def holds(sizes: dict[str, int]) -> bool:
-            return guard.accepts(graph.shapes({**traced, **sizes}))
-
-        def nearest(wanted: dict[str, int]) -> dict[str, int]:
-            if holds(wanted):
-                return wanted
-            found: dict[str, int] = {}
-            for name, size in wanted.items():
-                steps = range(size, traced[name], 1 if size < traced[name] else -1)
-                found[name] = next((step for step in steps if holds({**found, name: step})), traced[name])
-            return found
-
-        low, high = nearest(low), nearest(high)
-        usual = nearest({a.name: min(max(a.opt, low[a.name]), high[a.name]) for a in axes})
-        return cls(graph.shapes(low), graph.shapes(usual), graph.shapes(high))
-
     def covers(self, shapes: Shapes) -> bool:
         return all(
             low <= size <= high
@@ -50,9 +88,41 @@ class Profile:
             for low, size, high in zip(*bounds, strict=True)
         )
 
-    def save(self, path: Path) -> None:
-        path.write_text(json.dumps(attrs.asdict(self)))
 
-    @classmethod
-    def load(cls, path: Path) -> Profile:
-        return cls(**{name: tuple(map(tuple, shapes)) for name, shapes in json.loads(path.read_text()).items()})
+def choose_profiles(
+    wanted: ProfileMode | list[TensorRTProfile], graph: GraphSpec, data: list[Sample], guard: ShapeGuard
+) -> list[Profile]:
+    whole = Profile(*OnnxSource.shape_range(graph, guard))
+    if isinstance(wanted, list):
+        return [_completed(given, graph, whole) for given in wanted]
+    if wanted is ProfileMode.SINGLE:
+        return [whole]
+    seen = dict.fromkeys(_as_shapes(tensor.shape for tensor in graph.tensors(sample)) for sample in data)
+    return [Profile(shapes, shapes, shapes) for shapes in seen if guard.accepts(shapes)]
+
+
+def _completed(given: TensorRTProfile, graph: GraphSpec, whole: Profile) -> Profile:
+    """`given` sets the sizes of some axes. The others keep those of `whole`."""
+    bounds = []
+    for bound, default in enumerate((whole.min, whole.opt, whole.max)):
+        sizes: dict[str, int] = {}
+        for name, shapes in given.ranges().items():
+            spec, shape = graph.input_spec.tensors[_position(name, graph)], shapes[bound]
+            if not _fits(spec.shape, shape, sizes):
+                raise ValueError(
+                    f"A TensorRTProfile has the shape {shape} for {spec}. An axis can have a range only if it varies "
+                    "in the samples or is in dynamic_shapes, and axes of one name need one size."
+                )
+        bounds.append(graph.shapes({**(graph.sizes(default) or {}), **sizes}))
+    return Profile(*bounds)
+
+
+def _fits(pattern: tuple[int | str, ...], shape: _Shape, sizes: dict[str, int]) -> bool:
+    """Whether `shape` suits `pattern`, given the `sizes` of the axes seen so far, to which it adds."""
+    if len(pattern) != len(shape):
+        return False
+    for axis, size in zip(pattern, shape, strict=True):
+        expected = axis if isinstance(axis, int) else sizes.setdefault(axis, size)
+        if size != expected:
+            return False
+    return True
