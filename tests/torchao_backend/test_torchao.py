@@ -121,6 +121,8 @@ def test_a_lower_precision_goes_under_it():
     ("model", "options", "message"),
     [
         (layers(), {"quantization": "fp8dq"}, "fp8dq needs a GPU of compute capability 8.9"),
+        (layers(), {"quantization": "mxfp8dq"}, "mxfp8dq needs a GPU of compute capability 10.0"),
+        (layers(), {"quantization": "nvfp4dq"}, "nvfp4dq needs a GPU of compute capability 10.0"),
         (layers(), {"filter_fn": lambda module, name: False}, "filter_fn accepts no layer"),
         (layers(), {"filter_fn": lambda module, name: True}, "the module itself.*has no weight"),
         (Function(lambda x: 2 * x), {}, "no Linear layer"),

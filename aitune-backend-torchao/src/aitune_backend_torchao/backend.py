@@ -41,7 +41,7 @@ class TorchAOBackendConfig:
     """What to quantise and how to compile it.
 
     Attributes:
-        quantization: "int8wo", "int8dq", "fp8wo" or "fp8dq": weights only, or activations too, dynamically.
+        quantization: "int8wo" or "fp8wo": weights only. "int8dq", "fp8dq", "mxfp8dq" or "nvfp4dq": activations too.
         quantization_config: One of torchao's own configurations, in place of a name.
         filter_fn: From a submodule and its name to whether to quantise it. By default, every `Linear` is.
         fullgraph, dynamic, mode: As for `torch.compile`.
@@ -91,6 +91,8 @@ class TorchAOBackend(Transformed):
         quantize = Quantize(scheme, config.filter_fn, config.min_features, config.skip_sensitive_layers)
         self.transforms: list[Transform] = [Precision(config.dtype), quantize] if config.dtype else [quantize]
         self._uncompiled = ""
+        if config.quantization == "nvfp4dq":
+            self.default_tolerance = 0.3  # each 4-bit factor is off by about a tenth
 
     @classmethod
     def why_unavailable(cls, device: torch.device) -> str | None:

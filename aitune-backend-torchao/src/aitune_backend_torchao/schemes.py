@@ -11,7 +11,7 @@ import torch
 from aitune.errors import BackendUnavailableError, CheckpointError
 
 DISTRIBUTION = "aitune-backend-torchao"
-NAMES = ("int8wo", "int8dq", "fp8wo", "fp8dq")
+NAMES = ("int8wo", "int8dq", "fp8wo", "fp8dq", "mxfp8dq", "nvfp4dq")
 _LEAST_PEAK = 2.0**-14  # divided by fp8's largest value, it is still above zero in fp16
 
 
@@ -28,6 +28,8 @@ def default_name(weights: Sequence[torch.Tensor]) -> str:
 def named_config(name: str, weights: Sequence[torch.Tensor]) -> Any:
     from torchao import quantization as ao
 
+    if name in ("mxfp8dq", "nvfp4dq"):
+        return _block_config(name, weights)
     device = weights[0].device
     if not has_fp8(device) and (name == "fp8dq" or (name == "fp8wo" and device.type == "cuda")):
         raise BackendUnavailableError(
@@ -42,6 +44,31 @@ def named_config(name: str, weights: Sequence[torch.Tensor]) -> Any:
     # A scale for each row keeps a batch's rows independent, but its kernel takes only bf16.
     by_row = all(weight.dtype == torch.bfloat16 for weight in weights)
     return ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow() if by_row else ao.PerTensor())
+
+
+def has_block_formats(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (10, 0)
+
+
+def _block_config(name: str, weights: Sequence[torch.Tensor]) -> Any:
+    """MXFP8 and NVFP4 have a scale for each block of 32 and of 16 values."""
+    device, block = weights[0].device, 32 if name == "mxfp8dq" else 16
+    if not has_block_formats(device):
+        raise BackendUnavailableError(f"{name} needs a GPU of compute capability 10.0 or later, which {device} is not")
+    for weight in weights:
+        if weight.dtype != torch.bfloat16:
+            raise BackendUnavailableError(f"{name} takes bf16 weights, not {weight.dtype}; set dtype=torch.bfloat16")
+        if any(size % block for size in weight.shape):
+            raise BackendUnavailableError(
+                f"{name} needs sizes that are multiples of {block}, and a weight is {tuple(weight.shape)}; "
+                "leave that layer out with filter_fn"
+            )
+    from torchao.prototype import mx_formats
+
+    if name == "mxfp8dq":
+        return mx_formats.MXDynamicActivationMXWeightConfig()
+    # Its Triton kernel is in a package that torchao does not install.
+    return mx_formats.NVFP4DynamicActivationNVFP4WeightConfig(use_triton_kernel=False)
 
 
 def is_config(value: object) -> bool:
