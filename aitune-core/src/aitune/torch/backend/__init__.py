@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 from aitune._backend.backend import Backend
@@ -16,8 +17,25 @@ _DISTRIBUTIONS = {
     "TensorRTBackend": "aitune-backend-tensorrt",
     "TorchAOBackend": "aitune-backend-torchao",
     "ONNXRuntimeBackend": "aitune-backend-onnxruntime",
+    "TorchTensorRTAotBackend": "aitune-backend-torch-tensorrt",
+    "TorchTensorRTJitBackend": "aitune-backend-torch-tensorrt",
+}
+# Settings, each with a backend from the package that holds it.
+_SETTINGS = {
+    "ONNXExecutionProvider": "ONNXRuntimeBackend",
+    "ONNXAutoCastConfig": "TensorRTBackend",
+    "ONNXQuantizationConfig": "TensorRTBackend",
+    "ProfileMode": "TensorRTBackend",
+    "TensorRTProfile": "TensorRTBackend",
+    "TorchQuantizationConfig": "TensorRTBackend",
+    "TorchTensorRTConfig": "TorchTensorRTAotBackend",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "tensorrt":
+        return importlib.import_module(f"{__name__}.tensorrt")
+    if name in _SETTINGS:
+        package = __getattr__(_SETTINGS[name]).__module__.partition(".")[0]
+        return getattr(importlib.import_module(package), name)
     return from_plugins(__name__, "aitune_backends", _DISTRIBUTIONS, name)

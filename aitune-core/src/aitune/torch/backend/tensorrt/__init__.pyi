@@ -1,0 +1,7 @@
+from aitune_backend_tensorrt import ONNXAutoCastConfig as ONNXAutoCastConfig
+from aitune_backend_tensorrt import ONNXQuantizationConfig as ONNXQuantizationConfig
+from aitune_backend_tensorrt import ProfileMode as ProfileMode
+from aitune_backend_tensorrt import TensorRTBackend as TensorRTBackend
+from aitune_backend_tensorrt import TensorRTBackendConfig as TensorRTBackendConfig
+from aitune_backend_tensorrt import TensorRTProfile as TensorRTProfile
+from aitune_backend_tensorrt import TorchQuantizationConfig as TorchQuantizationConfig
