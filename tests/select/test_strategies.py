@@ -1,5 +1,6 @@
 """Selection, on a clock that the test controls."""
 
+import itertools
 import logging
 import random
 
@@ -351,3 +352,28 @@ def test_one_stand_by_is_built_at_a_precision_that_another_candidate_bore(regist
 def test_backends_must_be_a_list_of_instances(backends):
     with pytest.raises((TypeError, ValueError), match=r"[Bb]ackend"):
         FirstWinsStrategy(backends)
+
+
+def test_a_rival_that_is_too_noisy_to_beat_eager_does_not_unseat_one_that_does():
+    clock, costs = Clock(), itertools.cycle([30, 45, 62, 105, 140])
+    backends = [Paced("steady", clock, lambda _: 70), Paced("noisy", clock, lambda _: next(costs))]
+    strategy = FastestStrategy(backends, profiling_config=clock.config())
+    fast = ait.optimize(Costly(clock, lambda _: 80), torch.randn(1, 4), strategy=strategy, batch_sizes=[1])
+    assert {name: trial.status for name, trial in trials(fast).items()} == {"steady": "selected", "noisy": "slower"}
+
+
+def test_timings_from_a_busier_moment_are_stated_on_one_scale():
+    clock, load = Clock(), [1]
+
+    class Later(Paced):
+        def build(self, *args):
+            load[0] = 4
+            return self
+
+    backends = [Paced("first", clock, lambda _: 10 * load[0]), Later("later", clock, lambda _: 8 * load[0])]
+    strategy = LatencyBudgetStrategy(20, backends, profiling_config=clock.config())
+    fast = ait.optimize(Costly(clock, lambda _: 30 * load[0]), torch.randn(1, 4), strategy=strategy, batch_sizes=[1])
+    assert {name: trial.latency_ms[1] for name, trial in trials(fast).items()} == pytest.approx(
+        {"first": 10, "later": 8}
+    )
+    assert trials(fast)["later"].status == "selected"

@@ -16,7 +16,8 @@ import aitune.torch as ait
 from aitune._checkpoint import pause
 from aitune.errors import CheckpointError
 from aitune.plugin import Precision, Transformed
-from aitune.torch.backend import TorchEagerBackend
+from aitune.torch.backend import ONNXRuntimeBackend, TorchEagerBackend
+from backend_support import jobs_here
 from support import ExportedProgram, Function, Snapshot, forced, graphs, mlp, run_python, served, tuned
 
 X = torch.linspace(-1, 1, 16).reshape(2, 8)
@@ -201,3 +202,24 @@ def test_a_third_partys_lack_of_memory_ends_the_search_for_a_batch_size(words):
 
     strategy = forced(TorchEagerBackend()).enable_find_max_batch_size()
     assert max(graphs(ait.optimize(Function(function), X, strategy=strategy))[0].selected[0].serves) <= 4
+
+
+@pytest.mark.slow
+def test_a_forked_worker_answers_and_exits():
+    with jobs_here():
+        path = ait.save(tuned(mlp(), X, ONNXRuntimeBackend()), "m")
+    script = """
+        import os, signal, sys, torch
+        import aitune.torch as ait
+        from support import mlp, served
+
+        torch.set_num_threads(2)
+        loaded = ait.load(mlp(), sys.argv[1])
+        if not (child := os.fork()):
+            signal.alarm(60)
+            torch.set_num_threads(1)
+            loaded(torch.ones(2, 8))
+            sys.exit(served(loaded) != (1, 0))
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    run_python(script, path)

@@ -1,6 +1,7 @@
 """Whole runs: what they do, what they show, and how they fail."""
 
 import ctypes
+import dataclasses
 import json
 import os
 import pty
@@ -210,3 +211,27 @@ def test_importing_loads_no_compiler_or_runtime():
     loaded = run_python("import sys, aitune.torch as ait; ait.Module, ait.optimize; print(*sys.modules)").stdout.split()
     heavy = {"torch._dynamo", "torch._inductor", "onnx", "onnxruntime", "torchao", "transformers", "ray", "tensorrt"}
     assert not heavy & set(loaded)
+
+
+def test_an_export_ends_with_the_time_budget():
+    class Endless(Snapshot):
+        def compile_jobs(self, *args):
+            while True:
+                time.sleep(0.01)
+
+    strategy = FirstWinsStrategy([Endless()])
+    (trial,) = trials(ait.optimize(mlp(), torch.randn(2, 8), strategy=strategy, time_budget_s=3)).values()
+    assert trial.status == "timed out" and "the time budget" in trial.reason
+
+
+def test_the_functions_result_need_not_be_one_that_can_be_rebuilt():
+    @dataclasses.dataclass
+    class Output(dict):
+        images: torch.Tensor
+        flags: list | None
+
+        def __post_init__(self):
+            self["images"] = self.images
+
+    fast = ait.Module(mlp(), strategy=forced(Snapshot()))
+    assert ait.tune(lambda x: Output(fast(x), None), torch.randn(2, 8)).end_to_end_error == 0

@@ -61,6 +61,7 @@ class TorchInductorAotBackend(CompiledBackend):
 
     backend_id = "aitune.inductor_aot"
     artifact_names = (PACKAGE, GUARD)
+    guards_shapes = True
 
     def __init__(self, config: TorchInductorAotBackendConfig | None = None, **options: Any) -> None:
         self.config: TorchInductorAotBackendConfig = checked_config(config, TorchInductorAotBackendConfig, options)

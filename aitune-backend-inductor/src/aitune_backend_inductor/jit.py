@@ -92,7 +92,7 @@ class TorchInductorJitBackend(Backend):
     """Compiles the module with `torch.compile`. A call that would need another compilation runs the original."""
 
     backend_id = "aitune.inductor_jit"
-    calls_forward = True
+    calls_forward = guards_shapes = True
 
     def __init__(self, config: TorchInductorJitBackendConfig | None = None, **options: Any) -> None:
         self.config: TorchInductorJitBackendConfig = checked_config(config, TorchInductorJitBackendConfig, options)

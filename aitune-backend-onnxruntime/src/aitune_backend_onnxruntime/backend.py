@@ -130,6 +130,7 @@ class ONNXRuntimeBackend(CompiledBackend):
         self._texts = {name: (folder / name).read_text() for name in (_GUARD, _OUTPUTS, NOTES)}
         facts = json.loads(self._texts[_OUTPUTS])
         self._guard = ShapeGuard.load(folder / _GUARD)
+        self.guards_shapes = self.config.use_dynamo  # the TorchScript tracer records no assumptions
         self._notes: list[str] = json.loads(self._texts[NOTES])
         if device.type == "cuda":
             megabytes = sum((folder / name).stat().st_size for name in self.artifact_names) / 1e6

@@ -12,6 +12,7 @@ import torch
 from aitune.errors import BackendUnavailableError
 from aitune.plugin import OnnxSource
 from aitune_backend_onnxruntime import tensorrt_provider
+from aitune_backend_onnxruntime.forks import keep_after_fork
 from aitune_backend_onnxruntime.pages import huge_pages
 from aitune_backend_onnxruntime.providers import CPU, CUDA, TENSORRT, runtime
 
@@ -72,6 +73,7 @@ def _open(path: Path, provider: str, device: torch.device, tf32: bool, engine_op
     if provider not in session.get_providers():
         raise BackendUnavailableError(f"{provider} did not start; {advice}")
     session.disable_fallback()
+    keep_after_fork(session)
     return session
 
 

@@ -15,10 +15,14 @@ logger = logging.getLogger("aitune")
 class ModelAdapter(ModuleAdapter):
     """For any model of transformers."""
 
+    def takes_items(self, obj: Any) -> bool:
+        home = sys.modules.get("transformers.pipelines.base")
+        return home is not None and isinstance(obj, home.Pipeline)
+
     def pipeline_function(self, pipeline: Any, batch: Sample) -> Callable[..., Any] | None:
         """The model gets each batch whole, from which tuning learns that the batch size varies."""
-        (args, kwargs), home = batch, sys.modules.get("transformers.pipelines.base")
-        if not (home and isinstance(pipeline, home.Pipeline)) or kwargs or [type(arg) for arg in args] != [list]:
+        args, kwargs = batch
+        if not self.takes_items(pipeline) or kwargs or [type(arg) for arg in args] != [list]:
             return None
 
         def function(items: list[Any]) -> Any:

@@ -11,7 +11,7 @@ from aitune import hookimpl
 from aitune.plugin import ModuleAdapter, ValueAdapter
 from aitune_transformers.caches import CacheAdapter
 from aitune_transformers.pipelines import ModelAdapter
-from aitune_transformers.sentences import SentenceAdapter
+from aitune_transformers.sentences import RerankerAdapter, SentenceAdapter
 
 # The oldest release whose decoding loop `loop.py` has been compared with.
 _OLDEST = (5, 17)
@@ -31,6 +31,8 @@ def aitune_adapt_module(module: torch.nn.Module) -> ModuleAdapter | None:
     cls = type(module)
     if _descends(cls, "sentence_transformers", "SentenceTransformer"):
         return SentenceAdapter()
+    if _descends(cls, "sentence_transformers", "CrossEncoder"):
+        return RerankerAdapter()
     if _descends(cls, "transformers", "GenerationMixin") and _release() >= _OLDEST:
         from aitune_transformers.generation import GenerationAdapter
 

@@ -1,4 +1,4 @@
-"""sentence-transformers, whose models are used through `encode`."""
+"""sentence-transformers, whose models are used through `encode` and `predict`."""
 
 from __future__ import annotations
 
@@ -14,3 +14,16 @@ class SentenceAdapter(ModuleAdapter):
         if not (args and isinstance(args[0], list)):
             return None
         return lambda texts: wrapper.encode(texts, batch_size=len(texts), show_progress_bar=False)
+
+
+class RerankerAdapter(ModuleAdapter):
+    """A `CrossEncoder`, which scores pairs of texts."""
+
+    def takes_items(self, obj: Any) -> bool:
+        return hasattr(obj, "predict")
+
+    def inference_function(self, wrapper: Any, batch: Sample) -> Callable[..., Any] | None:
+        args, _ = batch
+        if not (args and isinstance(args[0], list)):
+            return None
+        return lambda pairs: wrapper.predict(pairs, batch_size=len(pairs), show_progress_bar=False)

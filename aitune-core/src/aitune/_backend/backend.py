@@ -78,6 +78,8 @@ class Backend(abc.ABC):
     """It reads the module's own tensors, so it follows edits made in place."""
     any_layout: bool = False
     """It takes inputs that are not contiguous."""
+    guards_shapes: bool = False
+    """It refuses every shape that its code is not valid for, so one check stands for all shapes of a similar size."""
     transparent: bool = False
     """It only calls the module's `forward`: gradients flow, and no change to the module makes it stale."""
 

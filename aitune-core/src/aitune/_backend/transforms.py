@@ -127,6 +127,7 @@ class Transformed(FlatBackend):
 
     def _around(self, built: Backend, graph_spec: GraphSpec) -> Transformed:
         self.backend, self.graph_spec, self._run = built, graph_spec, runner_of(built, graph_spec.flat())
+        self.guards_shapes = built.guards_shapes
         return self
 
     def run_flat(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:

@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 import attrs
@@ -60,7 +60,6 @@ def graph_folder(name: str, key: str, cache_dir: Path | None = None) -> Iterator
         folder.mkdir(exist_ok=True)
         (folder / _MARK).touch()
         yield folder
-        trim(int(config.cache_max_gb * 1e9), cache_dir)
 
 
 def entries(cache_dir: Path | None = None) -> list[Entry]:
@@ -74,17 +73,19 @@ def entries(cache_dir: Path | None = None) -> list[Entry]:
     return sorted(found, key=lambda entry: entry.last_used)
 
 
-def trim(max_bytes: int, cache_dir: Path | None = None) -> int:
+def trim(max_bytes: int, cache_dir: Path | None = None, spared: Container[Path] = ()) -> int:
     """Drop the longest unused entries until the rest fit, sparing those in use. Returns the bytes freed."""
     held = entries(cache_dir)
     total, freed = sum(entry.size for entry in held), 0
     for entry in held:
         if max_bytes and total - freed <= max_bytes:
             break
+        if entry.path in spared:
+            continue
         with contextlib.suppress(OSError), _lock(entry.path):
             # Renamed first, so that a removal cut short leaves nothing that looks like a finished build.
-            doomed = entry.path.rename(entry.path.with_name(f"dropped-{uuid.uuid4().hex}"))
-            shutil.rmtree(doomed)
+            dropped = entry.path.rename(entry.path.with_name(f"dropped-{uuid.uuid4().hex}"))
+            shutil.rmtree(dropped)
             freed += entry.size
     return freed
 

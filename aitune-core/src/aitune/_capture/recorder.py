@@ -7,10 +7,11 @@ import functools
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 import torch
 
 from aitune._base.host import device_of, synchronized_time, timed
@@ -50,7 +51,7 @@ class ExampleCall:
     """One call of the function with its result, for the end-to-end check."""
 
     call: Sample
-    result: Any
+    numbers: list[torch.Tensor] | None  # of its result, or None if that is just one wrapper's
 
 
 def copied(call: Sample, device: torch.device | None = None) -> Sample:
@@ -172,9 +173,20 @@ class Recorder:
         if first:
             # A function that only returns one wrapper's result adds no error of its own.
             plain = len(self._results) == 1 and (result is self._results[0])
-            self.example = ExampleCall(copied(call, self._device), None if plain else map_tensors(torch.clone, result))
+            self.example = ExampleCall(
+                copied(call, self._device), None if plain else list(map(torch.clone, numbers_in(result)))
+            )
 
     def undo_moves(self) -> None:
         for wrapped, reached in self.reached.items():
             if reached.home is not None:
                 wrapped.module.to(reached.home)
+
+
+def numbers_in(result: Any) -> list[torch.Tensor]:
+    """The floating tensors and arrays in a result."""
+    if isinstance(result, np.ndarray):
+        return [torch.from_numpy(result.copy())] if result.dtype.kind == "f" else []
+    if isinstance(result, (list, tuple, Mapping)):
+        return [t for part in (result.values() if isinstance(result, Mapping) else result) for t in numbers_in(part)]
+    return [tensor for tensor in flatten(result)[0] if tensor.is_floating_point()]

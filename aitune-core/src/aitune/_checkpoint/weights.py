@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path
@@ -147,11 +148,14 @@ def check_fit(index: dict[str, Any], parts: dict[str, torch.nn.Module], source: 
 
 def check_shards(index: dict[str, Any], folder: Path, listed: Container[str]) -> None:
     """Raise unless every tensor can be read, so that a load never stops with half of them in the model."""
-    for file in {entry["file"] for entry in index["tensors"]}:
+    by_file: dict[str, list[dict[str, Any]]] = {}
+    for entry in index["tensors"]:
+        by_file.setdefault(entry["file"], []).append(entry)
+    for file, entries in by_file.items():
         if file not in listed:
             raise ValueError(f"{file!r} is missing")
         with safe_open(folder / file, "pt") as shard:
-            for entry in (entry for entry in index["tensors"] if entry["file"] == file):
+            for entry in entries:
                 name, dtype = next(iter(entry["names"])), named_dtype(entry["dtype"])
                 stored, pairs = shard.get_slice(name), [2] if dtype.is_complex else []
                 if stored.get_shape() != entry["shape"] + pairs:
@@ -168,6 +172,8 @@ def load_weights(
 ) -> None:
     """Fill the model. `device_for` is told each tensor's name and the device that it was saved from."""
     refs, taken = _refs_by_path(parts), set()
+    # Opening a shard parses the header of all its tensors. Only one stays open: mapped pages count as memory.
+    open_shard = functools.lru_cache(maxsize=1)(lambda file: safe_open(file, "pt"))
     for entry in index["tensors"]:
         names = {name: kind for name, kind in entry["names"].items() if name.rpartition(".")[0] in parts}
         if not names:
@@ -187,7 +193,7 @@ def load_weights(
                 trainable = getattr(old, "requires_grad", False) and (dtype.is_floating_point or dtype.is_complex)
                 tensor = torch.nn.Parameter(tensor, trainable)
         taken.add(id(tensor))
-        _fill(tensor, folder / entry["file"], next(iter(entry["names"])))
+        _fill(tensor, folder / entry["file"], next(iter(entry["names"])), open_shard)
         for name, kind in names.items():
             prefix, _, attribute = name.rpartition(".")
             if kind.endswith("buffer") and not hasattr(parts[prefix], attribute):
@@ -201,11 +207,10 @@ def load_weights(
             part.set_extra_state(decode_constant(index["extra_state"][name]))
 
 
-def _fill(tensor: torch.Tensor, file: Path, name: str) -> None:
+def _fill(tensor: torch.Tensor, file: Path, name: str, open_shard: Callable[[Path], Any]) -> None:
     target = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     if target.nbytes <= SHARD_BYTES:
-        with safe_open(file, "pt") as shard:
-            target.copy_(shard.get_tensor(name))
+        target.copy_(open_shard(file).get_tensor(name))
         return
     rows = math.ceil(len(target) * SHARD_BYTES / target.nbytes)
     for start in range(0, len(target), rows):

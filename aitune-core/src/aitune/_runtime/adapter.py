@@ -43,6 +43,10 @@ class ModuleAdapter:
         """As `inference_function`, when `ait.optimize` is given a pipeline that holds the module."""
         return None
 
+    def takes_items(self, obj: Any) -> bool:
+        """Whether `obj`, the module or a pipeline around it, takes a list of samples as they are, unstacked."""
+        return False
+
     def record(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Answer a call during tuning. What is passed to `step` becomes its samples."""
         raise NotImplementedError

@@ -87,7 +87,10 @@ class Dispatcher:
 
     def _runner(self, plan: Plan, variant: Variant, shapes: Shapes, tensors: list[torch.Tensor]) -> GuardedRunner:
         contiguous = all(tensor.is_contiguous() for tensor in tensors)
-        key = variant, shapes, None if contiguous else tuple(tensor.stride() for tensor in tensors)
+        if contiguous:
+            key: Any = variant, variant.class_of(shapes)
+        else:
+            key = variant, shapes, tuple(tensor.stride() for tensor in tensors)
         if runner := self._runners.get(key):
             return runner
         if len(self._runners) >= MAX_ENTRIES:

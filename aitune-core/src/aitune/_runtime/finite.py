@@ -9,7 +9,6 @@ import torch
 
 from aitune._runtime.keys import extend_key
 
-
 # These are summed in fp32, since a sum of finite values could overflow them.
 _NARROW = (torch.float16, torch.bfloat16)
 _SUMMED = frozenset((*_NARROW, torch.float32, torch.float64))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import attrs
@@ -14,7 +14,7 @@ from aitune._backend.backend import Backend, Runner
 from aitune._backend.registry import runner_of
 from aitune._runtime.scope import diverted
 from aitune._runtime.watch import Watch
-from aitune._spec.bucket import Bucket, buckets_around
+from aitune._spec.bucket import Bucket, buckets_around, size_class
 from aitune._spec.calls import Autocast
 from aitune._spec.compare import Tolerance
 from aitune._spec.graph import GraphSpec, Shapes
@@ -67,6 +67,14 @@ class Variant:
         self.code: Code | None = Code(backend, runner_of(backend, graph), watch)
         self.description, self.check, self.volatile = backend.describe(), check, volatile
         self.verified, self.why_retired = set(check.shapes), ""
+        # The shapes that stand for these in a check.
+        self.class_of: Callable[[Shapes], Shapes] = size_class if backend.guards_shapes else tuple
+
+    def is_verified(self, shapes: Shapes) -> bool:
+        if shapes in self.verified:
+            return True
+        # Few shapes are kept where they stand for a class.
+        return self.class_of is size_class and size_class(shapes) in map(size_class, self.verified.copy())
 
     def retire(self, why: str) -> None:
         """Free the code. Eager serves in its place from now on."""

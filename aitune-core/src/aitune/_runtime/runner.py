@@ -45,14 +45,17 @@ _OUTLIER = 2.0
 
 
 class GuardedRunner:
-    """Runs one variant on inputs of one shape and layout. It never fails over its backend: eager answers then."""
+    """Runs one variant on inputs of one layout and shape, or class of shapes.
+
+    It never fails over its backend: eager answers then.
+    """
 
     def __init__(
         self, module: torch.nn.Module, variant: Variant, shapes: Shapes, contiguous: bool, audits: AuditSchedule
     ) -> None:
         self.variant, self._module, self._shapes, self._contiguous = variant, module, shapes, contiguous
         self.epoch = variant.code.watch.epoch if variant.code and variant.code.watch else 0
-        verified = contiguous and shapes in variant.verified and not self.epoch
+        verified = contiguous and variant.is_verified(shapes) and not self.epoch
         self.state = State.TRUSTED if verified or variant.check.tolerance is None else State.UNCHECKED
         self.rejection: Fallback | None = None
         self._audits, self._calls = audits, 0

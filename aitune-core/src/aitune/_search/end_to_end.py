@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import attrs
-import numpy as np
 import torch
 
 from aitune._base.host import release_memory
 from aitune._base.text import printable, summary
-from aitune._capture.recorder import ExampleCall, copied
+from aitune._capture.recorder import ExampleCall, copied, numbers_in
 from aitune._capture.task import Task
 from aitune._report.trial import Status, Trial
 from aitune._runtime.adapter import EndToEndCase
@@ -27,7 +26,6 @@ from aitune._search.timing import MAX_SECONDS, gain
 from aitune._spec.bucket import Bucket
 from aitune._spec.calls import autocast_state, inference
 from aitune._spec.state import preserved_state
-from aitune._spec.tree import flatten
 from aitune.errors import NotCoveredError
 
 logger = logging.getLogger("aitune")
@@ -103,25 +101,16 @@ def pipeline_error(
     evaluator: Evaluator, func: Callable[..., Any], example: ExampleCall, wrappers: Collection[WrapperState]
 ) -> float | None:
     """Run `func` once on the installed plans, and compare with what it gave while it was recorded."""
-    if not (expected := _numbers(example.result)):
+    if not (expected := example.numbers):
         return None
     owners = [getattr(func, "__self__", func), *(wrapped.module for wrapped in wrappers)]
     args, kwargs = copied(example.call)
     try:
         with preserved_state(m for m in owners if isinstance(m, torch.nn.Module)), inference(autocast_state()):
-            error = evaluator.whole_call_error(lambda: expected, lambda: _numbers(func(*args, **kwargs)))
+            error = evaluator.whole_call_error(lambda: expected, lambda: numbers_in(func(*args, **kwargs)))
     except Exception as failure:
         logger.info("No end-to-end error: %s", summary(failure))
         return None
     # Through an old reference, the function has only met eager again.
     reached = any(wrapped.dispatcher.stats.tuned or wrapped.dispatcher.stats.reasons for wrapped in wrappers)
     return error if reached else None
-
-
-def _numbers(result: Any) -> list[torch.Tensor]:
-    """The floating tensors and arrays in a result."""
-    if isinstance(result, np.ndarray):
-        return [torch.from_numpy(result.copy())] if result.dtype.kind == "f" else []
-    if isinstance(result, (list, tuple, Mapping)):
-        return [t for part in (result.values() if isinstance(result, Mapping) else result) for t in _numbers(part)]
-    return [tensor for tensor in flatten(result)[0] if tensor.is_floating_point()]

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from aitune._spec.compare import Tolerance
@@ -36,9 +37,10 @@ class _Overdue(BaseException):
 
 
 @contextlib.contextmanager
-def time_limit(seconds: float | None) -> Iterator[None]:
-    """Interrupt Python code in this process as Ctrl-C would. Only the main thread can be."""
-    if seconds is None or threading.current_thread() is not threading.main_thread():
+def time_limit(limits: Mapping[str, float | None]) -> Iterator[None]:
+    """Interrupt Python code as Ctrl-C would, at the first of these limits. Only the main thread can be."""
+    seconds, cause = min(((limit or math.inf, name) for name, limit in limits.items()), default=(math.inf, ""))
+    if math.isinf(seconds) or threading.current_thread() is not threading.main_thread():
         yield
         return
 
@@ -46,11 +48,11 @@ def time_limit(seconds: float | None) -> Iterator[None]:
         raise _Overdue
 
     start, handler = time.monotonic(), signal.signal(signal.SIGALRM, interrupt)
-    pending, interval = signal.setitimer(signal.ITIMER_REAL, min(seconds, _LONGEST_TIMER_S))
+    pending, interval = signal.setitimer(signal.ITIMER_REAL, min(max(seconds, 1e-3), _LONGEST_TIMER_S))
     try:
         yield
     except _Overdue:
-        raise TimeoutError(f"stopped by build_timeout_s after {seconds:g} s") from None
+        raise TimeoutError(f"stopped by {cause} after {max(seconds, 0):.3g} s") from None
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, handler)

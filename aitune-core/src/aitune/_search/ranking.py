@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from aitune._report.trial import Trial
 from aitune._search.evaluator import Measurement
 from aitune._search.timing import gain
 
@@ -18,7 +21,20 @@ def beats_eager(measured: Measurement, min_speedup: float) -> bool:
 
 
 def overtakes(speedup: float, merits: tuple[bool, bool], best_merits: tuple[bool, bool]) -> bool:
-    """Whether a candidate replaces the best so far. A tie goes by merits: beating eager, then needing no compiler."""
-    if 1 / TIE < speedup < TIE and merits != best_merits:
+    """Whether a candidate replaces the best so far. The merits are beating eager, and needing no compiler.
+
+    Only one that surely beats eager can serve, so that counts first. The second decides a tie.
+    """
+    if merits[0] != best_merits[0] or (merits != best_merits and 1 / TIE < speedup < TIE):
         return merits > best_merits
     return speedup > 1
+
+
+def rescale(trials: Sequence[Trial], size: int) -> None:
+    """State all timings as of the host's quietest moment: each was taken in turns with eager, but not with the rest."""
+    timed = [trial for trial in trials if size in trial.baseline_ms]
+    least = min((trial.baseline_ms[size] for trial in timed), default=0.0)
+    for trial in timed:
+        if trial.baseline_ms[size] > least > 0:
+            trial.latency_ms[size] *= least / trial.baseline_ms[size]
+            trial.baseline_ms[size] = least

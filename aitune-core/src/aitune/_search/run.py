@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from aitune._backend.job_pool import capacity
+from aitune._base.config import config
 from aitune._base.events import Event, emit, phase
 from aitune._base.host import describe_host
 from aitune._base.output import quiet_libraries
@@ -128,6 +129,10 @@ class Run:
         """Find their plans. Where they come in `groups`, `follow` may give each the plan of its group's first."""
         groups = groups or [[search] for own in searches.values() for search in own]
         self._plans |= Driver(self.options, self._policies).find_plans(groups, follow)
+        if folders := {search.task.folder for search in self._plans if search.task.folder.name}:
+            store.trim(
+                int(config.cache_max_gb * 1e9), self.options.cache_dir, spared=folders
+            )  # once: it walks the cache
         for wrapped, own in searches.items():
             if wrapped.is_step and wrapped.adapter and own:
                 self._check_method(own, wrapped.adapter.end_to_end_cases())
@@ -152,7 +157,7 @@ class Run:
         errors = [trial.error for _, graph in report.graphs() for trial in graph.selected]
         if example is None or not errors or None in errors or report.end_to_end_error is not None:
             return
-        if example.result is None:
+        if example.numbers is None:
             report.end_to_end_error = max(error or 0.0 for error in errors)
         else:
             evaluator = Evaluator(self.config, torch.device(report.host["device"]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
 import shutil
 import statistics
 import traceback
@@ -36,7 +37,7 @@ from aitune._search.evaluator import Evaluator, Measurement
 from aitune._search.memory import MemoryMeter
 from aitune._search.phases import held_to, time_limit
 from aitune._search.progress import Progress, Stage, status_after
-from aitune._search.ranking import beats_eager, overtakes
+from aitune._search.ranking import beats_eager, overtakes, rescale
 from aitune._search.schedule import Upcoming, run_compile_jobs
 from aitune._search.timing import gain
 from aitune._spec.attributes import hooked_child
@@ -126,8 +127,9 @@ class Search:
         self.end(recipe, *status_after(error))
 
     @contextlib.contextmanager
-    def _phase(self, recipe: Recipe, name: str, timeout_s: float | None = None) -> Iterator[None]:
-        """Its output goes to the log, and its failure costs only this candidate."""
+    def _phase(self, recipe: Recipe, name: str, budget_s: float | None = None) -> Iterator[None]:
+        """Its output goes to the log, and its failure costs only this candidate. `budget_s` turns time limits on."""
+        limits = {"the time budget": budget_s, "build_timeout_s": self.config.build_timeout_s} if budget_s else {}
         progress = self.progress[recipe]
         log = progress.folder / "build.log"
         self.update(recipe, log_file=str(log))
@@ -137,7 +139,7 @@ class Search:
             held_to(progress.tolerance),
         ):
             try:
-                with time_limit(timeout_s):
+                with time_limit(limits):
                     yield
             except (Exception, SystemExit) as error:
                 traceback.print_exc()
@@ -155,7 +157,8 @@ class Search:
         elif not backend.runs_module and (child := hooked_child(task.module)):
             self.fail(recipe, BackendUnavailableError(f"it would not run the forward hook on {child!r}"))
         elif type(backend).compile_jobs is not Backend.compile_jobs:
-            with self._phase(recipe, "prepare", self.config.build_timeout_s):
+            # An export that outlasts the budget would leave its job no time.
+            with self._phase(recipe, "prepare", self.config.seconds_left()):
                 module, data = module_for(backend, task.module), task.reference.samples()
                 jobs = backend.compile_jobs(module, task.spec, data, task.device, progress.folder)
         return jobs
@@ -167,7 +170,7 @@ class Search:
             return None
         meter = MemoryMeter(task.device)
         with preserved_state([task.module]):
-            with self._phase(recipe, "build", self.config.build_timeout_s):
+            with self._phase(recipe, "build", math.inf):
                 data = task.reference.samples()
                 # In no local variable, which the traceback of a failure would keep alive.
                 progress.backend = build_backend(
@@ -234,6 +237,7 @@ class Search:
             progress.beats_eager[size] = beats_eager(measured, self.config.min_speedup)
             if best is None or self._overtakes(recipe, best, size, measured):
                 won.append(size)
+            rescale([other.trial for other in self.progress.values()], size)
         if not progress.trial.latency_ms:
             raise TuningError(problem)
         return won

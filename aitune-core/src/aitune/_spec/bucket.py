@@ -8,6 +8,8 @@ from collections.abc import Iterable
 
 import attrs
 
+from aitune._spec.graph import Shapes
+
 
 @attrs.frozen(order=True)
 class Bucket:
@@ -29,3 +31,8 @@ def buckets_around(batch_sizes: Iterable[int]) -> list[Bucket]:
     lows = [1, *(math.isqrt(smaller * larger - 1) + 1 for smaller, larger in itertools.pairwise(sizes))]
     highs = [*(low - 1 for low in lows[1:]), math.inf]
     return list(map(Bucket, sizes, lows, highs))
+
+
+def size_class(shapes: Shapes) -> Shapes:
+    """Each size rounded up to a power of two. A size of 1, which tracers and kernels treat apart, stays apart."""
+    return tuple(tuple(1 << (size - 1).bit_length() if size else 0 for size in shape) for shape in shapes)

@@ -78,7 +78,7 @@ class CudaGraphs(FlatBackend):
         if self._device.type != "cuda" or any(spec.device != self._device for spec in specs):
             raise BackendUnavailableError("CUDA graphs need all inputs and outputs on one CUDA device")
         self.graph_spec, self._inner = graph_spec, runner_of(self.backend, graph_spec)
-        self.shares_weights = self.backend.shares_weights
+        self.shares_weights, self.guards_shapes = self.backend.shares_weights, self.backend.guards_shapes
         self._lock = threading.Lock()
         self._start_afresh()
         self._stream = torch.cuda.current_stream(self._device)

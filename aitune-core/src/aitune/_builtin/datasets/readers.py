@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -140,3 +141,17 @@ def _stacked(samples: Any, size: int) -> Iterator[Any]:
 
 def _filled(group: list[Any], size: int, peers: list[Any]) -> Any:
     return collate([group[index % len(group)] for index in range(size)], group + peers)
+
+
+def open_items(dataset: Any) -> Batches:
+    """For what makes its own batches, from a list of pairs, chats, pictures or clips."""
+    if isinstance(dataset, (DataLoaderFactory, DataLoader, Mapping, torch.Tensor, np.ndarray)):
+        return open_dataset(dataset)
+    items = _indexable(dataset)
+
+    def calls(size: int) -> Iterator[Sample]:
+        for rows in _row_groups(len(items), size):
+            # Copies, since a pipeline may take a dict apart.
+            yield ([copy.copy(item) if isinstance(item := items[row], (dict, list)) else item for row in rows],), {}
+
+    return Batches(calls)

@@ -14,6 +14,7 @@ import torch
 from aitune._backend.export import export_graph
 from aitune._backend.flat import FlatModule
 from aitune._backend.shape_guard import ShapeGuard
+from aitune._backend.trace_copy import copy_for_tracing
 from aitune._base.torch_private import symbolic
 from aitune._builtin.onnx.fixups import mended
 from aitune._builtin.onnx.shape_range import shape_range
@@ -166,6 +167,7 @@ def _trace(
         name: {axis: size for axis, size in enumerate(spec.shape) if isinstance(size, str)}
         for name, spec in zip(names, graph.input_spec.tensors, strict=True)
     }
+    module = copy_for_tracing(module)
     state = ModuleState(module)
     # Its own folder, since past 2 GB the tracer writes a file for each weight.
     with tempfile.TemporaryDirectory(dir=folder) as scratch, inference(), warnings.catch_warnings():

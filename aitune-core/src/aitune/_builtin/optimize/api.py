@@ -9,13 +9,12 @@ from typing import Any
 import torch
 
 from aitune._base.host import device_of
-from aitune._builtin.datasets.readers import open_dataset
+from aitune._builtin.datasets.readers import open_dataset, open_items
 from aitune._builtin.inspect.holdings import function_for, outermost, required_places
 from aitune._builtin.optimize.descent import Descent
 from aitune._builtin.optimize.placement import Placement
 from aitune._builtin.strategy.base import TuneStrategy
-from aitune._capture.recorder import Batches
-from aitune._runtime.adapter import adapter_for
+from aitune._runtime.adapter import ModuleAdapter, adapter_for
 from aitune._runtime.module import Module, state_of
 from aitune._search.options import Options
 from aitune._search.run import Run, run_tuning
@@ -47,12 +46,14 @@ def optimize(
     placement = Placement(result, strategy)
     with contextlib.ExitStack() as stack:
         stack.enter_context(preserved_randomness())
-        batches = open_dataset(dataset)
-        if is_module and inference_function is None and (adapter := state_of(result).adapter):
-            inference_function = adapter.inference_function(result, next(batches.calls(1)))
-            function = inference_function or function
-        elif not is_module and inference_function is None:
-            function = _pipeline_function(obj, outermost(places), batches) or function
+        # What plugins know of how it is used counts only where the user does not say.
+        adapters = _adapters([result] if is_module else outermost(places)) if inference_function is None else []
+        batches = open_items(dataset) if any(a.takes_items(result) for a in adapters) else open_dataset(dataset)
+        for adapter in adapters:
+            ask = adapter.inference_function if is_module else adapter.pipeline_function
+            if known := ask(result, next(batches.calls(1))):
+                function, inference_function = known, known if is_module else None
+                break
         whole = is_module and inference_function is None
         stack.enter_context(placement)
         if not whole:  # otherwise recording sees to both
@@ -67,12 +68,9 @@ def optimize(
     return result
 
 
-def _pipeline_function(pipeline: Any, modules: list[torch.nn.Module], batches: Batches) -> Callable[..., Any] | None:
-    for module in modules:
-        adapter = state_of(module).adapter if isinstance(module, Module) else adapter_for(module)
-        if adapter and (function := adapter.pipeline_function(pipeline, next(batches.calls(1)))):
-            return function
-    return None
+def _adapters(modules: list[torch.nn.Module]) -> list[ModuleAdapter]:
+    found = (state_of(module).adapter if isinstance(module, Module) else adapter_for(module) for module in modules)
+    return [adapter for adapter in found if adapter]
 
 
 @contextlib.contextmanager

@@ -126,6 +126,7 @@ class SharedCode(FlatBackend):
         weights = tensors_of(module)
         self.graph_spec, self.shares_weights = graph_spec, all(weight.is_contiguous() for weight in weights)
         self._weights = [weight.detach().contiguous() for weight in weights]
+        self.guards_shapes = self._inner.guards_shapes
         return self
 
     def run_flat(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
