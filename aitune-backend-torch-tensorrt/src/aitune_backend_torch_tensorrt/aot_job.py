@@ -35,7 +35,7 @@ def _bounded(
     program: torch.export.ExportedProgram, example: tuple[torch.Tensor, ...], smallest: Any, largest: Any
 ) -> torch.export.ExportedProgram:
     """Torch-TensorRT takes an engine's profile from the export's ranges, and AITune's export leaves those open."""
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()
     for tensor, lows, highs in zip(example, smallest, largest, strict=True):
         bounds = enumerate(zip(lows, highs, strict=True))
         shapes[tensor] = {axis: torch.export.Dim.AUTO(min=low, max=high) for axis, (low, high) in bounds if low < high}

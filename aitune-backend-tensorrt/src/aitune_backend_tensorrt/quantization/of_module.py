@@ -33,7 +33,7 @@ def calibrated(
             tensors = [t.to(place if t.device == home else t.device, copy=True) for t in graph.tensors(sample)]
             graph.caller(model.forward)(tensors)
 
-    twin = converted_copy(module, torch.clone)  # smoothing edits the weights
+    twin: torch.nn.Module = converted_copy(module, torch.clone)  # smoothing edits the weights
     if place != home:
         twin.to(place)
     with torch.no_grad():
