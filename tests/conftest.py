@@ -19,6 +19,10 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C need it to raise.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+if not torch.cuda.is_available():
+    # Triton reads this when it is imported, and then runs kernels with NumPy.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers fill the cores already.
     os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,6 +30,7 @@ from aitune.plugin import (
 )
 from aitune_backend_inductor.aliases import Unaliased
 from aitune_backend_inductor.aot_job import GUARD, PACKAGE, PROGRAM, TRACED_GUARD, read_switches
+from aitune_backend_inductor.plugin_rewrites import entries_for, offered_rewrites
 from aitune_backend_inductor.rewrites import ON_CPU, REWRITES
 from aitune_backend_inductor.toolchain import DISTRIBUTION, missing_tool
 from aitune_backend_inductor.torch_private import open_package
@@ -44,16 +46,23 @@ def _known_rewrites(_: Any, field: Any, names: Any) -> None:
         raise ValueError(f"rewrites must be True, False or a tuple from {tuple(REWRITES)}, not {names!r}.")
 
 
+def _names(_: Any, field: Any, names: Any) -> None:
+    if not isinstance(names, (tuple, list)) or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"{field.name} must be a tuple of names, not {names!r}.")
+
+
 @attrs.define
 class TorchInductorAotBackendConfig:
     """`inductor_configs` are Inductor's own settings. `freezing` folds the weights into the code as constants.
 
     `rewrites` are made to the exported graph first: True for all that suit the device, or a tuple of names.
+    `plugin_rewrites` names those of other plugins, which come before them.
     """
 
     inductor_configs: dict[str, Any] | None = None
     freezing: bool = False
     rewrites: bool | tuple[str, ...] = attrs.field(default=False, validator=_known_rewrites)
+    plugin_rewrites: tuple[str, ...] = attrs.field(default=(), validator=_names)
 
 
 class TorchInductorAotBackend(CompiledBackend):
@@ -71,6 +80,13 @@ class TorchInductorAotBackend(CompiledBackend):
 
     @classmethod
     def offer_candidates(cls, target: Target) -> list[Candidate]:
+        # In no group, so that each is measured against the code without it.
+        makers = [functools.partial(cls, freezing=True, plugin_rewrites=(n,)) for n in offered_rewrites(target.device)]
+        rewritten = [Candidate(stacked(make, target)[0], 80, None, _MIN_SECONDS) for make in makers]
+        return [*cls._own_candidates(target), *rewritten]
+
+    @classmethod
+    def _own_candidates(cls, target: Target) -> list[Candidate]:
         stacks = stacked(lambda: cls(freezing=True), target)
         large = sum(weight.nbytes for weight in target.module.parameters()) > LARGE_BYTES
         top = 77 if large else 79  # just behind its `torch.compile` twin, or just ahead
@@ -92,6 +108,7 @@ class TorchInductorAotBackend(CompiledBackend):
         self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
     ) -> Job:
         exported = export_graph(module, graph_spec, data)
+        entries = entries_for(self.config.plugin_rewrites, exported.program, device)
         exported.save(cache_dir / PROGRAM)
         exported.guard.save(cache_dir / TRACED_GUARD)
         # By default, code takes its thread count, and the size of each thread's sums, from the host that compiles it.
@@ -101,7 +118,7 @@ class TorchInductorAotBackend(CompiledBackend):
         if isinstance(rewrites, bool):
             rewrites = () if not rewrites else tuple(REWRITES) if device.type == "cuda" else ON_CPU
         options = {"settings": encode_constant(settings), "rewrites": list(rewrites), "device": str(device)}
-        options["switches"] = encode_constant(read_switches())
+        options |= {"switches": encode_constant(read_switches()), "plugin_entries": entries}
         entry = "aitune_backend_inductor.aot_job:compile_program"
         return Job(
             entry, cache_dir, (PROGRAM, TRACED_GUARD), (PACKAGE, GUARD), options, str(device), exported.imports()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import pkgutil
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,11 @@ import torch
 
 from aitune.plugin import ShapeGuard, decode_constant
 from aitune_backend_inductor.exact import match_eager
-from aitune_backend_inductor.rewrites import rewrite
+from aitune_backend_inductor.rewrites import functional, rewrite
 from aitune_backend_inductor.rewrites.fp8 import has_fp8_products
 from aitune_backend_inductor.torch_private import (
     allow_fused_convolutions,
+    cache_triton_analysis,
     compile_package,
     compiling,
     open_package,
@@ -65,7 +68,19 @@ def _drop_empty_weights(package: Path) -> None:
             archive.writestr(name, content)
 
 
-def compile_program(folder: Path, settings: Any, rewrites: list[str], device: str, switches: Any) -> None:
+def _rewritten_by_plugins(program: torch.export.ExportedProgram, entries: Sequence[str]) -> torch.export.ExportedProgram:
+    inputs = program.example_inputs
+    program = functional(program)
+    program.example_inputs = inputs
+    for entry in entries:
+        print(f"Places rewritten by {entry}: {pkgutil.resolve_name(entry)(program)}")
+    program.graph_module.recompile()
+    return program
+
+
+def compile_program(
+    folder: Path, settings: Any, rewrites: list[str], device: str, switches: Any, plugin_entries: Sequence[str] = ()
+) -> None:
     _set_switches(decode_constant(switches))
     program, options = torch.export.load(folder / PROGRAM), decode_constant(settings)
     options = options if device == "cpu" else _ON_ACCELERATOR | options
@@ -73,6 +88,9 @@ def compile_program(folder: Path, settings: Any, rewrites: list[str], device: st
         options |= _WEIGHTS_APART
     example = list(program.example_inputs[0])
     with torch.no_grad(), compiling(options):
+        if plugin_entries:
+            program = _rewritten_by_plugins(program, plugin_entries)
+            cache_triton_analysis()
         if rewrites:
             inputs = program.example_inputs
             program, counts = rewrite(program, rewrites)

@@ -141,6 +141,37 @@ def reduce_rows_in_registers() -> None:
     V.set_choices_handler(WholeRows())
 
 
+def cache_triton_analysis() -> None:
+    """Torch translates a Triton kernel four times for each launch, to see what it writes: a minute for 16 layers.
+
+    It lasts, so call it in a job only.
+    """
+    import sympy
+    from torch._higher_order_ops import triton_kernel_wrap
+    from torch._inductor.ir import TensorBox
+
+    def kind(value: Any) -> str:
+        if isinstance(value, (torch.Tensor, TensorBox)):
+            return f"{type(value).__name__} of {value.dtype}"
+        return "size" if isinstance(value, (torch.SymInt, sympy.Expr)) else repr(value)
+
+    def cached(analyse: Callable[..., Any]) -> Callable[..., Any]:
+        known: dict[Any, Any] = {}
+
+        def lookup(kernel: Any, arguments: dict[str, Any], descriptors: Any) -> Any:
+            tiles = [config.kwargs for config in getattr(kernel, "configs", ())]
+            key = id(kernel.fn), repr((tiles, descriptors, {name: kind(value) for name, value in arguments.items()}))
+            if key not in known:
+                known[key] = analyse(kernel, arguments, descriptors)
+            return known[key]
+
+        return lookup
+
+    for name in ("identify_mutated_tensors", "identify_accessed_tensors"):  # in torch 2.11, and in 2.13
+        if hasattr(triton_kernel_wrap, name):
+            setattr(triton_kernel_wrap, name, cached(getattr(triton_kernel_wrap, name)))
+
+
 def allow_fused_convolutions() -> None:
     """Teach Inductor the shapes and layouts of cuDNN's fused operators. It lasts, so call it in a job only."""
     from torch._inductor.lowering import constrain_to_fx_strides, make_fallback

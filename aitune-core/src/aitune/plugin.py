@@ -18,6 +18,7 @@ from aitune._backend.shape_guard import ShapeGuard
 from aitune._backend.transforms import Transform, Transformed
 from aitune._base.config import config
 from aitune._base.events import Event
+from aitune._base.graph_rewrite import GraphRewrite
 from aitune._base.host import package_version
 from aitune._base.plugins import plugin_manager
 from aitune._builtin.cuda_graphs.backend import CudaGraphs
@@ -58,6 +59,7 @@ __all__ = [
     "Event",
     "Exported",
     "FlatBackend",
+    "GraphRewrite",
     "GraphSpec",
     "Job",
     "ModuleAdapter",

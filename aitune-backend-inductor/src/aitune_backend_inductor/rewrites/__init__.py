@@ -33,12 +33,18 @@ def _hides_its_effect(node: torch.fx.Node) -> bool:
     return node.target is aten.batch_norm.default or mutates(node.target)
 
 
+def functional(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """`program` without in-place operators."""
+    if any(map(_hides_its_effect, program.graph.nodes)):  # tracing again takes longer than the export did
+        return program.run_decompositions({})
+    return program
+
+
 def rewrite(
     program: torch.export.ExportedProgram, names: Collection[str]
 ) -> tuple[torch.export.ExportedProgram, dict[str, int]]:
     """`program` rewritten, perhaps in place, and how many places each rewrite changed."""
-    if any(map(_hides_its_effect, program.graph.nodes)):  # tracing again takes longer than the export did
-        program = program.run_decompositions({})
+    program = functional(program)
     editor, counts = Editor(program), {}
     for name in (name for name in REWRITES if name in names):
         counts[name] = REWRITES[name](editor)

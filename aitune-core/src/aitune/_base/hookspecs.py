@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from aitune._backend.job import Job
     from aitune._backend.transforms import Transform
     from aitune._base.events import Event
+    from aitune._base.graph_rewrite import GraphRewrite
     from aitune._builtin.strategy.base import TuneStrategy
     from aitune._runtime.adapter import ModuleAdapter
     from aitune._spec.graph import GraphSpec, Sample
@@ -38,6 +39,11 @@ def aitune_strategies() -> list[type[TuneStrategy]]:
 @hookspec
 def aitune_transforms() -> list[type[Transform]]:
     """Offer module-to-module steps, so that checkpoints that use them can be loaded."""
+
+
+@hookspec
+def aitune_graph_rewrites() -> list[GraphRewrite]:
+    """Offer edits of an exported program, such as kernels. Each is kept only where it is correct and faster."""
 
 
 @hookspec(firstresult=True)

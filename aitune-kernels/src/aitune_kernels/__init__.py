@@ -1,0 +1,1 @@
+"""Triton kernels for decoding, offered as a graph rewrite."""

@@ -1,0 +1,247 @@
+"""Matmuls of few rows, whose time is that of reading the weights."""
+
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, misc"
+# Triton reads a kernel's annotations, so only `tl.constexpr` may stand there.
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from aitune_kernels.ops.launch import ceil_div, launchable, one_if_at_least
+
+MAX_WEIGHTS = 3  # for Q, K and V
+
+
+class Tile(NamedTuple):
+    """How to split the work from `min_rows` rows on. A block of one row takes the kernel that has no `tl.dot`."""
+
+    min_rows: int
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+
+
+@triton.jit
+def _pick(part, first, second, third):
+    if second is not None:
+        first = tl.where(part == 1, second, first)
+    if third is not None:
+        first = tl.where(part == 2, third, first)
+    return first
+
+
+@triton.jit
+def _locate(block, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, BLOCK_N: tl.constexpr):
+    """Which weight a block belongs to, its columns there, and that weight's width."""
+    second: tl.constexpr = (N0 + BLOCK_N - 1) // BLOCK_N
+    third: tl.constexpr = second + (N1 + BLOCK_N - 1) // BLOCK_N
+    if N1 == 0:
+        part, width = 0, N0
+    else:
+        part = (block >= second).to(tl.int32) + (block >= third).to(tl.int32)
+        block -= _pick(part, 0, second, third)
+        width = _pick(part, N0, N1, N2)
+    return part, block * BLOCK_N + tl.arange(0, BLOCK_N), width
+
+
+@triton.jit
+def _load_weights(weight, columns, ks, width, K: tl.constexpr, TRANSPOSED: tl.constexpr):
+    """[column, k]. Each value is read once, so it should not push the activations out of the cache."""
+    if TRANSPOSED:
+        offsets = ks[None, :] * width + columns[:, None]
+    else:
+        offsets = columns[:, None] * K + ks[None, :]
+    inside = (columns[:, None] < width) & (ks[None, :] < K)
+    return tl.load(weight + offsets, mask=inside, other=0.0, eviction_policy="evict_first")
+
+
+@triton.jit
+def _activate(y, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "silu":
+        y = y * tl.sigmoid(y)
+    elif ACTIVATION == "relu":
+        y = tl.where(y < 0, 0.0, y)
+    elif ACTIVATION == "gelu":
+        y = 0.5 * y * (1 + tl.erf(y * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":  # 1 + tanh(u) = 2 sigmoid(2u)
+        y = y * tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
+    return y
+
+
+@triton.jit
+def _moments(x, K: tl.constexpr, NORM: tl.constexpr, EPS: tl.constexpr, WHOLE_K: tl.constexpr):
+    """What a norm subtracts from the row at `x`, and what it then multiplies by."""
+    ks = tl.arange(0, WHOLE_K)
+    row = tl.load(x + ks, mask=ks < K, other=0.0).to(tl.float32)
+    mean = 0.0
+    if NORM == "layer":
+        mean = tl.sum(row) / K
+        row = tl.where(ks < K, row - mean, 0.0)
+    return mean, tl.rsqrt(tl.sum(row * row) / K + EPS)
+
+
+@triton.jit
+def norm_kernel(x, gain, shift, out, K: tl.constexpr, NORM: tl.constexpr, EPS: tl.constexpr, WHOLE_K: tl.constexpr):
+    start, ks = tl.program_id(0) * K, tl.arange(0, WHOLE_K)
+    row = tl.load(x + start + ks, mask=ks < K).to(tl.float32) 
+    gains = tl.load(gain + ks, mask=ks < K).to(tl.float32)
+    mean, scale = _moments(x + start, K, NORM, EPS, WHOLE_K)
+    row = (row - mean) * scale * gains
+    if shift is not None:
+        row += tl.load(shift + ks, mask=ks < K).to(tl.float32)
+    tl.store(out + start + ks, row, mask=ks < K)
+
+
+@triton.jit
+def gemv_kernel(
+    x, gain, shift, w0, w1, w2, w_up, b0, b1, b2, b_up, residual, y0, y1, y2,
+    K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, TRANSPOSED: tl.constexpr,
+    ACTIVATION: tl.constexpr, NORM: tl.constexpr, EPS: tl.constexpr, WHOLE_K: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    part, columns, width = _locate(tl.program_id(0), N0, N1, N2, BLOCK_N)
+    weight = _pick(part, w0, w1, w2)
+    if NORM == "layer":
+        mean, scale = _moments(x, K, NORM, EPS, WHOLE_K)
+    sums = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+    up_sums = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+    squares = tl.zeros((1, BLOCK_K), tl.float32)
+    for start in range(0, K, BLOCK_K):
+        ks = start + tl.arange(0, BLOCK_K)
+        weights = _load_weights(weight, columns, ks, width, K, TRANSPOSED)
+        if w_up is not None:
+            up_weights = _load_weights(w_up, columns, ks, width, K, TRANSPOSED)
+        inside = ks[None, :] < K
+        row = tl.load(x + ks[None, :], mask=inside, other=0.0).to(tl.float32)
+        if NORM == "layer":
+            row = (row - mean) * scale
+        if NORM == "rms":
+            squares += row * row
+        if gain is not None:
+            row *= tl.load(gain + ks[None, :], mask=inside, other=0.0).to(tl.float32)
+        if shift is not None:
+            row += tl.load(shift + ks[None, :], mask=inside, other=0.0).to(tl.float32)
+        sums += weights.to(tl.float32) * row
+        if w_up is not None:
+            up_sums += up_weights.to(tl.float32) * row
+    # An RMS norm is one factor, applied last so that reading the weights does not wait for it.
+    factor = 1.0
+    if NORM == "rms":
+        factor = tl.rsqrt(tl.sum(squares, 1) / K + EPS)
+    y, wanted = tl.sum(sums, 1) * factor, columns < width
+    if b0 is not None:
+        y += tl.load(_pick(part, b0, b1, b2) + columns, mask=wanted).to(tl.float32)
+    y = _activate(y, ACTIVATION)
+    if w_up is not None:
+        up = tl.sum(up_sums, 1) * factor
+        if b_up is not None:
+            up += tl.load(b_up + columns, mask=wanted).to(tl.float32)
+        y *= up
+    if residual is not None:
+        y += tl.load(residual + columns, mask=wanted).to(tl.float32)
+    tl.store(_pick(part, y0, y1, y2) + columns, y, mask=wanted)
+
+
+@triton.jit
+def gemm_kernel(
+    x, w0, w1, w2, w_up, b0, b1, b2, b_up, residual, y0, y1, y2, row_count,
+    K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, TRANSPOSED: tl.constexpr,
+    ACTIVATION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    # Programs that read the same weights are neighbours, so that all but one find them in the cache.
+    row_blocks = tl.cdiv(row_count, BLOCK_M)
+    part, columns, width = _locate(tl.program_id(0) // row_blocks, N0, N1, N2, BLOCK_N)
+    rows = tl.program_id(0) % row_blocks * BLOCK_M + tl.arange(0, BLOCK_M)
+    weight = _pick(part, w0, w1, w2)
+    # [column, row]: tensor cores want the long side first.
+    y = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    up = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for start in range(0, K, BLOCK_K):
+        ks = start + tl.arange(0, BLOCK_K)
+        inside = (rows[None, :] < row_count) & (ks[:, None] < K)
+        block = tl.load(x + rows[None, :] * K + ks[:, None], mask=inside, other=0.0)
+        y = tl.dot(_load_weights(weight, columns, ks, width, K, TRANSPOSED), block, y, input_precision="ieee")
+        if w_up is not None:
+            up = tl.dot(_load_weights(w_up, columns, ks, width, K, TRANSPOSED), block, up, input_precision="ieee")
+    if b0 is not None:
+        y += tl.load(_pick(part, b0, b1, b2) + columns, mask=columns < width).to(tl.float32)[:, None]
+    y = _activate(y, ACTIVATION)
+    if w_up is not None:
+        if b_up is not None:
+            up += tl.load(b_up + columns, mask=columns < width).to(tl.float32)[:, None]
+        y *= up
+    offsets = rows[None, :] * width + columns[:, None]
+    wanted = (rows[None, :] < row_count) & (columns[:, None] < width)
+    if residual is not None:
+        y += tl.load(residual + offsets, mask=wanted).to(tl.float32)
+    tl.store(_pick(part, y0, y1, y2) + offsets, y, mask=wanted)
+
+
+def _padded(values: Sequence[Any], filler: Any = None) -> list[Any]:
+    return [*values, *[filler] * (MAX_WEIGHTS - len(values))]
+
+
+def _slots(tensors: list[torch.Tensor], gated: bool) -> list[torch.Tensor | None]:
+    """A kernel's three plain weights or biases, and then the one that the gate multiplies."""
+    if gated and tensors:
+        return [*_padded(tensors[:1]), tensors[1]]
+    return [*_padded(tensors), None]
+
+
+@torch.library.triton_op("aitune_kernels::linear", mutates_args=())
+def linear(
+    x: torch.Tensor,
+    weights: list[torch.Tensor],
+    biases: list[torch.Tensor],
+    gain: torch.Tensor | None,
+    shift: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    norm: str,
+    eps: float,
+    activation: str,
+    gated: bool,
+    transposed: bool,
+    tiles: list[int],
+) -> list[torch.Tensor]:
+    """`activation(norm(x) @ weight.T + bias) + residual` as [row, column], for each weight.
+
+    If `gated`, the second weight's result multiplies the first's activation instead. `tiles` holds the fields of one
+    `Tile` after another, by rising `min_rows`.
+    """
+    features, dtype = x.shape[-1], weights[0].dtype
+    x, gain, shift, residual = (t if t is None else t.contiguous() for t in (x, gain, shift, residual))  # type: ignore[assignment]
+    rows = x.numel() // features
+    widths = [weight.shape[1 if transposed else 0] for weight in (weights[:1] if gated else weights)]
+    results = [torch.empty(rows, width, dtype=dtype, device=x.device) for width in widths]
+    operands = *_slots(weights, gated), *_slots([bias.contiguous() for bias in biases], gated), residual
+    operands += tuple(_padded(results))
+    layout = features, *_padded(widths, 0), transposed, activation
+    normalising = norm, eps, triton.next_power_of_2(features)
+
+    plan = [Tile(*tiles[start : start + len(Tile._fields)]) for start in range(0, len(tiles), len(Tile._fields))]
+    blocked = [tile for tile in plan if tile.block_m > 1]
+    normed = x
+    if blocked and norm != "none":
+        normed = torch.empty(rows, features, dtype=dtype, device=x.device)
+        programs = rows * one_if_at_least(rows, blocked[0].min_rows)
+        launchable(norm_kernel)[(programs,)](x, gain, shift, normed, features, *normalising, num_warps=8)
+
+    # Compiled code cannot branch on the number of rows, so every tile is launched, and all but one with no program.
+    reached = [*(one_if_at_least(rows, tile.min_rows) for tile in plan), 0]
+    for index, tile in enumerate(plan):
+        programs = sum(ceil_div(width, tile.block_n) for width in widths) * (reached[index] - reached[index + 1])
+        if isinstance(programs, int) and not programs:
+            continue
+        blocks, settings = (tile.block_n, tile.block_k), {"num_warps": tile.warps, "num_stages": tile.stages}
+        if tile.block_m == 1:
+            launchable(gemv_kernel)[(programs,)](x, gain, shift, *operands, *layout, *normalising, *blocks, **settings)
+        else:
+            grid = (programs * ceil_div(rows, tile.block_m),)
+            launchable(gemm_kernel)[grid](normed, *operands, rows, *layout, tile.block_m, *blocks, **settings)
+    return results

@@ -1,0 +1,120 @@
+"""Choosing each kernel's tiles by measurement. Without a GPU, in Triton's interpreter, the first of each list serves."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import attrs
+import torch
+import triton
+
+from aitune_kernels.ops import attention, linear
+from aitune_kernels.timing import copies_needed, milliseconds
+
+# For one row: columns of a block, and warps. Its length is the whole row, as far as that fits the registers.
+_GEMV_BLOCKS = [(4, 4), (2, 4), (1, 4), (8, 8), (4, 8), (2, 8)]
+_GEMV_TRANSPOSED_BLOCKS = [(16, 8), (8, 8), (32, 8)]  # here it is a block's columns that lie side by side
+_VALUES_PER_THREAD = 64
+# For more: the rows from which a tile serves, the rows at which it is timed, and (block_m, _n, _k, warps, stages).
+_GEMM_BLOCKS = [
+    (2, 8, [(16, 16, 256, 2, 5), (16, 32, 256, 2, 4), (16, 64, 128, 4, 5), (16, 64, 64, 4, 3)]),
+    (17, 32, [(16, 32, 256, 4, 5), (32, 16, 256, 4, 5), (32, 32, 256, 4, 4), (32, 64, 128, 4, 4), (32, 64, 64, 4, 3)]),
+    (49, 128, [(32, 64, 128, 4, 5), (64, 64, 128, 4, 3), (128, 128, 64, 8, 3), (64, 64, 32, 4, 3)]),
+]
+# Programs for each multiprocessor, block_l, warps and stages. The last fits any GPU.
+_ATTENTION_BLOCKS = [(2, 64, 4, 3), (2, 128, 4, 3), (1, 128, 4, 3), (2, 128, 8, 2), (4, 64, 2, 3), (2, 16, 4, 1)]
+# One tile serves every (batch, length): a short chat, a long document, and a batch.
+_ATTENTION_CASES = [(1, 128), (1, 4096), (32, 512)]
+
+
+@attrs.frozen
+class LinearProblem:
+    shapes: tuple[tuple[int, ...], ...]
+    dtype: torch.dtype
+    device: torch.device
+    norm: str
+    eps: float
+    activation: str
+    gated: bool
+    transposed: bool
+
+    @property
+    def features(self) -> int:
+        return self.shapes[0][0 if self.transposed else 1]
+
+
+@attrs.frozen
+class AttentionProblem:
+    heads: int
+    kv_heads: int
+    queries: int
+    features: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+@functools.cache
+def linear_tiles(problem: LinearProblem) -> list[int]:
+    """The `tiles` argument of the operator. Every layer with the same problem shares the measurement."""
+    ranges = _linear_candidates(problem)
+    if problem.device.type != "cuda":
+        return [field for _, tiles in ranges for field in tiles[0]]
+    random = functools.partial(torch.randn, dtype=problem.dtype, device=problem.device)
+    copies = copies_needed(sum(map(math.prod, problem.shapes)) * problem.dtype.itemsize, problem.device)
+    weights = [[random(shape) for shape in problem.shapes] for _ in range(copies)]
+    inputs = {rows: random(rows, problem.features) for rows, _ in ranges}
+    gain = None if problem.norm == "none" else random(problem.features)
+    options = problem.norm, problem.eps, problem.activation, problem.gated, problem.transposed
+
+    def launch(rows: int, tile: linear.Tile, copy: int) -> None:
+        linear.linear(inputs[rows], weights[copy], [], gain, None, None, *options, list(tile))
+
+    trials = [(rows, tile) for rows, tiles in ranges for tile in tiles]
+    launches = [functools.partial(launch, *trial) for trial in trials]
+    times = dict(zip(trials, milliseconds(launches, copies, problem.device), strict=True))
+    best = [min((times[rows, tile], tile) for tile in tiles) for rows, tiles in ranges]
+    print(f"{problem.shapes}:", "; ".join(f"{1e3 * ms:.1f} us with {tuple(tile)}" for ms, tile in best))
+    return [field for _, tile in best for field in tile]
+
+
+def _linear_candidates(problem: LinearProblem) -> list[tuple[int, list[linear.Tile]]]:
+    """For each range of rows, the rows at which to time it and the tiles to try."""
+    whole = max(16, triton.next_power_of_2(problem.features))  # `tl.dot` takes no less
+    single = []
+    for block_n, warps in _GEMV_TRANSPOSED_BLOCKS if problem.transposed else _GEMV_BLOCKS:
+        block_k = min(whole, 32 * warps * _VALUES_PER_THREAD // block_n)
+        single.append(linear.Tile(1, 1, block_n, block_k, warps, 1))
+    ranges = [(1, single)]
+    for least, rows, blocks in _GEMM_BLOCKS:
+        ranges.append((rows, [linear.Tile(least, m, n, min(k, whole), *rest) for m, n, k, *rest in blocks]))
+    return ranges
+
+
+@functools.cache
+def attention_tile(problem: AttentionProblem) -> list[int]:
+    """The tile whose times over all the cases have the least product."""
+    device = problem.device
+    processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
+    tiles = [attention.Tile(each * processors, *rest) for each, *rest in _ATTENTION_BLOCKS]
+    if device.type != "cuda":
+        return list(tiles[0])
+    cases = [_attention_times(problem, tiles, batch, length) for batch, length in _ATTENTION_CASES]
+    times, tile = min(zip(zip(*cases, strict=True), tiles, strict=True), key=lambda pair: math.prod(pair[0]))
+    print(f"{problem}: {', '.join(f'{1e3 * ms:.1f}' for ms in times)} us with {tuple(tile)}")
+    return list(tile)
+
+
+def _attention_times(problem: AttentionProblem, tiles: list[attention.Tile], batch: int, length: int) -> list[float]:
+    random = functools.partial(torch.randn, dtype=problem.dtype, device=problem.device)
+    shape = 2, batch, problem.kv_heads, length, problem.features
+    copies = copies_needed(math.prod(shape) * problem.dtype.itemsize, problem.device)
+    caches, query = random(copies, *shape), random(batch, problem.heads, problem.queries, problem.features)
+    entry = random(batch, problem.kv_heads, 1, problem.features)
+    mask = torch.ones(batch, 1, 1, length, dtype=torch.bool, device=problem.device)
+    here = torch.arange(length, device=problem.device)[:, None] == length - 1
+
+    def launch(tile: attention.Tile, copy: int) -> None:
+        attention.attention(query, *caches[copy], mask, here, entry, entry, None, None, 0.1, list(tile))
+
+    return milliseconds([functools.partial(launch, tile) for tile in tiles], copies, problem.device)

@@ -1,0 +1,66 @@
+"""The matmul kernels against torch, at sizes that fill no block."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+pytest.importorskip("triton")
+
+from aitune_kernels.ops.linear import Tile, linear
+
+TILES = [*Tile(1, 1, 8, 32, 4, 1), *Tile(2, 16, 16, 32, 4, 2), *Tile(17, 32, 32, 16, 4, 2)]
+FEATURES = 70
+ACTIVATIONS = {
+    "none": lambda y: y,
+    "silu": functional.silu,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda y: functional.gelu(y, approximate="tanh"),
+}
+
+
+def run(x, weights, biases=(), gain=None, shift=None, residual=None, **options):
+    options = {"norm": "none", "eps": 0.1, "activation": "none", "gated": False, "transposed": False, **options}
+    return linear(x, list(weights), list(biases), gain, shift, residual, tiles=TILES, **options)
+
+
+@pytest.fixture
+def random(device):
+    return lambda *shape: torch.randn(*shape, device=device)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 16, 17, 40])
+def test_three_weights_share_a_norm_at_each_edge_of_each_tile(rows, random):
+    x, gain, widths = random(rows, FEATURES), random(FEATURES), (37, 9, 20)
+    weights, biases = [random(width, FEATURES) for width in widths], [random(width) for width in widths]
+    normed = functional.rms_norm(x, [FEATURES], gain, 0.1)
+    expected = [functional.linear(normed, *layer) for layer in zip(weights, biases, strict=True)]
+    assert_close(run(x, weights, biases, gain, norm="rms"), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_a_gate(rows, activation, random):
+    x, weights, biases = random(rows, FEATURES) / 4, random(2, 21, FEATURES), random(2, 21)
+    gate, up = (functional.linear(x, *layer) for layer in zip(weights, biases, strict=True))
+    assert_close(run(x, weights, biases, activation=activation, gated=True), [ACTIVATIONS[activation](gate) * up])
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_layer_norm_a_transposed_weight_and_a_residual(rows, random):
+    x, weight, residual = random(rows, FEATURES) + 3, random(FEATURES, 21), random(21, rows).T
+    gain, shift = random(2, FEATURES)
+    expected = functional.layer_norm(x, [FEATURES], gain, shift, 0.1) @ weight + residual
+    assert_close(run(x, [weight], [], gain, shift, residual, norm="layer", transposed=True), [expected])
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_half_precision_does_not_overflow_before_the_norm(rows, random):
+    x, gain, weight = (1e4 * random(rows, FEATURES)).half(), 8 + random(FEATURES).half(), random(9, FEATURES).half()
+    expected = functional.rms_norm(x.float(), [FEATURES], gain.float(), 0.1) @ weight.float().T
+    (actual,) = run(x, [weight], gain=gain, norm="rms")
+    assert actual.dtype == torch.float16 and (actual - expected).norm() < 2e-3 * expected.norm()
