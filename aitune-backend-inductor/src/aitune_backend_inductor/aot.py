@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ import attrs
 import torch
 
 from aitune.plugin import (
+    Backend,
     Candidate,
     CompiledBackend,
     GraphSpec,
@@ -28,6 +30,7 @@ from aitune.plugin import (
     export_graph,
     stacked,
 )
+from aitune_backend_inductor import shared_weights
 from aitune_backend_inductor.aliases import Unaliased
 from aitune_backend_inductor.aot_job import GUARD, PACKAGE, PROGRAM, TRACED_GUARD, read_switches
 from aitune_backend_inductor.plugin_rewrites import entries_for, offered_rewrites
@@ -36,6 +39,7 @@ from aitune_backend_inductor.toolchain import DISTRIBUTION, missing_tool
 from aitune_backend_inductor.torch_private import open_package
 
 _MIN_SECONDS = 25
+_SHARED = "shared_weights.json"
 # A job copies the weights into the export, the package, the cache and the checkpoint, and holds them on the GPU twice.
 LARGE_BYTES = 2 << 30
 _FOLDED_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
@@ -56,20 +60,22 @@ class TorchInductorAotBackendConfig:
     """`inductor_configs` are Inductor's own settings. `freezing` folds the weights into the code as constants.
 
     `rewrites` are made to the exported graph first: True for all that suit the device, or a tuple of names.
-    `plugin_rewrites` names those of other plugins, which come before them.
+    `plugin_rewrites` names those of other plugins, which come before them. With `share_weights`, the code
+    reads the module's own large weights and holds no copy of them, so freezing cannot fold or repack those.
     """
 
     inductor_configs: dict[str, Any] | None = None
     freezing: bool = False
     rewrites: bool | tuple[str, ...] = attrs.field(default=False, validator=_known_rewrites)
     plugin_rewrites: tuple[str, ...] = attrs.field(default=(), validator=_names)
+    share_weights: bool = False
 
 
 class TorchInductorAotBackend(CompiledBackend):
     """Exports the module and compiles it with AOTInductor."""
 
     backend_id = "aitune.inductor_aot"
-    artifact_names = (PACKAGE, GUARD)
+    artifact_names = (PACKAGE, GUARD, _SHARED)
 
     def __init__(self, config: TorchInductorAotBackendConfig | None = None, **options: Any) -> None:
         self.config: TorchInductorAotBackendConfig = checked_config(config, TorchInductorAotBackendConfig, options)
@@ -80,15 +86,17 @@ class TorchInductorAotBackend(CompiledBackend):
 
     @classmethod
     def offer_candidates(cls, target: Target) -> list[Candidate]:
-        # In no group, so that each is measured against the code without it.
-        makers = [functools.partial(cls, freezing=True, plugin_rewrites=(n,)) for n in offered_rewrites(target.device)]
-        rewritten = [Candidate(stacked(make, target)[0], 80, None, _MIN_SECONDS) for make in makers]
-        return [*cls._own_candidates(target), *rewritten]
+        large = sum(weight.nbytes for weight in target.module.parameters()) > LARGE_BYTES
+        candidates = cls._own_candidates(target, large)
+        for name in offered_rewrites(target.device):
+            make = functools.partial(cls, freezing=True, plugin_rewrites=(name,), share_weights=large)
+            # In no group, so that it is measured against the code without the rewrite.
+            candidates.append(Candidate(stacked(make, target)[0], 80, None, _MIN_SECONDS))
+        return candidates
 
     @classmethod
-    def _own_candidates(cls, target: Target) -> list[Candidate]:
+    def _own_candidates(cls, target: Target, large: bool) -> list[Candidate]:
         stacks = stacked(lambda: cls(freezing=True), target)
-        large = sum(weight.nbytes for weight in target.module.parameters()) > LARGE_BYTES
         top = 77 if large else 79  # just behind its `torch.compile` twin, or just ahead
         plain = [Candidate(stack, top - 2 * rank, "inductor", _MIN_SECONDS) for rank, stack in enumerate(stacks)]
         if large:
@@ -109,7 +117,11 @@ class TorchInductorAotBackend(CompiledBackend):
     ) -> Job:
         exported = export_graph(module, graph_spec, data)
         entries = entries_for(self.config.plugin_rewrites, exported.program, device)
-        exported.save(cache_dir / PROGRAM)
+        shared = shared_weights.shareable(exported.program, module) if self.config.share_weights else {}
+        if shared:
+            (cache_dir / _SHARED).write_text(json.dumps(list(shared.values())))
+        with shared_weights.left_out(exported.program, shared):
+            exported.save(cache_dir / PROGRAM)
         exported.guard.save(cache_dir / TRACED_GUARD)
         # By default, code takes its thread count, and the size of each thread's sums, from the host that compiles it.
         threads = {"cpp.threads": torch.get_num_threads(), "cpp.dynamic_threads": True} if device.type == "cpu" else {}
@@ -118,13 +130,32 @@ class TorchInductorAotBackend(CompiledBackend):
         if isinstance(rewrites, bool):
             rewrites = () if not rewrites else tuple(REWRITES) if device.type == "cuda" else ON_CPU
         options = {"settings": encode_constant(settings), "rewrites": list(rewrites), "device": str(device)}
-        options |= {"switches": encode_constant(read_switches()), "plugin_entries": entries}
+        options |= {"switches": encode_constant(read_switches()), "plugin_entries": entries, "shared": list(shared)}
         entry = "aitune_backend_inductor.aot_job:compile_program"
         return Job(
             entry, cache_dir, (PROGRAM, TRACED_GUARD), (PACKAGE, GUARD), options, str(device), exported.imports()
         )
 
+    def build(
+        self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
+    ) -> Backend:
+        super().build(module, graph_spec, data, device, cache_dir)
+        return self._bind(module)
+
+    @classmethod
+    def load_state(
+        cls, state: dict[str, Any], folder: Path, module: torch.nn.Module, graph_spec: GraphSpec, device: torch.device
+    ) -> Backend:
+        loaded = super().load_state(state, folder, module, graph_spec, device)
+        assert isinstance(loaded, cls)
+        return loaded._bind(module)  # noqa: SLF001 (an instance of this class)
+
+    def _bind(self, module: torch.nn.Module) -> Backend:
+        self._weights = shared_weights.weights_named(module, self._shared)
+        return self
+
     def open_artifacts(self, folder: Path, device: torch.device) -> None:
+        self._shared = json.loads((folder / _SHARED).read_text()) if (folder / _SHARED).exists() else []
         self._guard, self._device = ShapeGuard.load(folder / GUARD), device
         self._run, self._lock = open_package(folder / PACKAGE, device), threading.Lock()
         self._unaliased = Unaliased()
@@ -133,6 +164,8 @@ class TorchInductorAotBackend(CompiledBackend):
         return self._guard.accepts(shapes)
 
     def run_flat(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        if self._weights:
+            tensors = [*self._weights, *tensors]
         with self._lock:
             outputs = self._run(tensors)
         return self._unaliased(tensors, outputs)

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from aitune.plugin import ShapeGuard, decode_constant
+from aitune_backend_inductor import shared_weights
 from aitune_backend_inductor.exact import match_eager
 from aitune_backend_inductor.rewrites import functional, rewrite
 from aitune_backend_inductor.rewrites.fp8 import has_fp8_products
@@ -68,43 +70,53 @@ def _drop_empty_weights(package: Path) -> None:
             archive.writestr(name, content)
 
 
-def _rewritten_by_plugins(program: torch.export.ExportedProgram, entries: Sequence[str]) -> torch.export.ExportedProgram:
-    inputs = program.example_inputs
+def _with_plugin_rewrites(program: ExportedProgram, entries: Sequence[str]) -> ExportedProgram:
     program = functional(program)
-    program.example_inputs = inputs
     for entry in entries:
         print(f"Places rewritten by {entry}: {pkgutil.resolve_name(entry)(program)}")
     program.graph_module.recompile()
+    cache_triton_analysis()
+    return program
+
+
+def _with_own_rewrites(program: ExportedProgram, names: list[str]) -> ExportedProgram:
+    program, counts = rewrite(program, names)
+    print(f"Places rewritten: {counts}")
+    if counts.get("convolution_epilogues"):
+        allow_fused_convolutions()
+    if has_fp8_products(program):
+        reduce_rows_in_registers()
     return program
 
 
 def compile_program(
-    folder: Path, settings: Any, rewrites: list[str], device: str, switches: Any, plugin_entries: Sequence[str] = ()
+    folder: Path,
+    settings: Any,
+    rewrites: list[str],
+    device: str,
+    switches: Any,
+    plugin_entries: Sequence[str] = (),
+    shared: Sequence[str] = (),
 ) -> None:
     _set_switches(decode_constant(switches))
     program, options = torch.export.load(folder / PROGRAM), decode_constant(settings)
+    shared_weights.fill_in(program, shared)
     options = options if device == "cpu" else _ON_ACCELERATOR | options
     if not options.keys() & {*_WEIGHTS_APART, "aot_inductor.force_mmap_weights"}:
         options |= _WEIGHTS_APART
-    example = list(program.example_inputs[0])
+    inputs = program.example_inputs
     with torch.no_grad(), compiling(options):
         if plugin_entries:
-            program = _rewritten_by_plugins(program, plugin_entries)
-            cache_triton_analysis()
+            program = _with_plugin_rewrites(program, plugin_entries)
         if rewrites:
-            inputs = program.example_inputs
-            program, counts = rewrite(program, rewrites)
-            program.example_inputs = inputs
-            print(f"Places rewritten: {counts}")
-            if counts.get("convolution_epilogues"):
-                allow_fused_convolutions()
-            if has_fp8_products(program):
-                reduce_rows_in_registers()
+            program = _with_own_rewrites(program, rewrites)
         match_eager(program)
-        compile_package(program, folder / PACKAGE, options)
+        program.example_inputs = inputs
+        with shared_weights.as_inputs(program, list(shared)):
+            compile_package(program, folder / PACKAGE, options)
         _drop_empty_weights(folder / PACKAGE)
         ShapeGuard.load(folder / TRACED_GUARD).narrowed(program).save(folder / GUARD)
         # Run it here first: an illegal access would poison the user's process.
-        open_package(folder / PACKAGE, torch.device(device))(example)
+        open_package(folder / PACKAGE, torch.device(device))(program.example_inputs[0])
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()

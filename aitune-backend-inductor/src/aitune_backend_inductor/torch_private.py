@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from aitune_backend_inductor.causes import with_cause
+from aitune_backend_inductor.toolchain import compiler_settings
 
 Flat = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 
@@ -34,7 +35,7 @@ def compiling(options: dict[str, Any]) -> Iterator[None]:
 
     # After a graph break, the model's own code objects are compiled, and every candidate counts towards their limit.
     limits = {"recompile_limit": _MANY_RECOMPILES, "accumulated_recompile_limit": _MANY_RECOMPILES}
-    with torch._dynamo.config.patch(limits), torch._inductor.config.patch(options):
+    with torch._dynamo.config.patch(limits), torch._inductor.config.patch(compiler_settings() | options):
         yield
 
 
@@ -80,6 +81,17 @@ def compile_package(program: torch.export.ExportedProgram, path: Path, options: 
     import torch._inductor
 
     torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
+
+
+def set_positional_inputs(program: torch.export.ExportedProgram, example: tuple[torch.Tensor, ...]) -> None:
+    """Tell a program whose signature has gained inputs how it is now called."""
+    from torch.utils._pytree import tree_structure
+
+    call = program.module_call_graph[0].signature
+    assert call is not None
+    call.in_spec, call.forward_arg_names = tree_structure((example, {})), None
+    program._guards_code = []  # they name the old inputs, and `ShapeGuard` does their work
+    program.example_inputs = example, {}
 
 
 def open_package(path: Path, device: torch.device) -> Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]:

@@ -13,17 +13,19 @@ from aitune_kernels.ops import attention, linear
 from aitune_kernels.timing import copies_needed, milliseconds
 
 # For one row: columns of a block, and warps. Its length is the whole row, as far as that fits the registers.
-_GEMV_BLOCKS = [(4, 4), (2, 4), (1, 4), (8, 8), (4, 8), (2, 8)]
+_GEMV_BLOCKS = [(4, 4), (1, 4), (1, 8), (2, 8)]
 _GEMV_TRANSPOSED_BLOCKS = [(16, 8), (8, 8), (32, 8)]  # here it is a block's columns that lie side by side
 _VALUES_PER_THREAD = 64
 # For more: the rows from which a tile serves, the rows at which it is timed, and (block_m, _n, _k, warps, stages).
+# The last of each list fits the shared memory of any GPU.
 _GEMM_BLOCKS = [
-    (2, 8, [(16, 16, 256, 2, 5), (16, 32, 256, 2, 4), (16, 64, 128, 4, 5), (16, 64, 64, 4, 3)]),
-    (17, 32, [(16, 32, 256, 4, 5), (32, 16, 256, 4, 5), (32, 32, 256, 4, 4), (32, 64, 128, 4, 4), (32, 64, 64, 4, 3)]),
-    (49, 128, [(32, 64, 128, 4, 5), (64, 64, 128, 4, 3), (128, 128, 64, 8, 3), (64, 64, 32, 4, 3)]),
+    (2, 32, [(16, 64, 256, 4, 5), (16, 64, 128, 4, 5), (32, 64, 128, 4, 4), (16, 16, 128, 2, 4)]),
+    (65, 128, [(64, 64, 128, 4, 4), (128, 128, 64, 8, 3), (32, 64, 64, 4, 3)]),
 ]
-# Programs for each multiprocessor, block_l, warps and stages. The last fits any GPU.
-_ATTENTION_BLOCKS = [(2, 64, 4, 3), (2, 128, 4, 3), (1, 128, 4, 3), (2, 128, 8, 2), (4, 64, 2, 3), (2, 16, 4, 1)]
+# Programs for each multiprocessor, block_l, warps and stages.
+_ATTENTION_BLOCKS = [(2, 64, 4, 3), (1, 128, 4, 3), (2, 128, 8, 2), (4, 32, 2, 3)]
+# fp32 takes twice the shared memory, and without tensor cores a long block also takes minutes to compile.
+_FP32_BLOCK_LENGTH = 16
 # One tile serves every (batch, length): a short chat, a long document, and a batch.
 _ATTENTION_CASES = [(1, 128), (1, 4096), (32, 512)]
 
@@ -86,8 +88,9 @@ def _linear_candidates(problem: LinearProblem) -> list[tuple[int, list[linear.Ti
         block_k = min(whole, 32 * warps * _VALUES_PER_THREAD // block_n)
         single.append(linear.Tile(1, 1, block_n, block_k, warps, 1))
     ranges = [(1, single)]
+    longest = _FP32_BLOCK_LENGTH if problem.dtype == torch.float32 else whole
     for least, rows, blocks in _GEMM_BLOCKS:
-        ranges.append((rows, [linear.Tile(least, m, n, min(k, whole), *rest) for m, n, k, *rest in blocks]))
+        ranges.append((rows, [linear.Tile(least, m, n, min(k, longest), *rest) for m, n, k, *rest in blocks]))
     return ranges
 
 
@@ -97,6 +100,8 @@ def attention_tile(problem: AttentionProblem) -> list[int]:
     device = problem.device
     processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
     tiles = [attention.Tile(each * processors, *rest) for each, *rest in _ATTENTION_BLOCKS]
+    if problem.dtype == torch.float32:
+        tiles = [tile._replace(block_l=_FP32_BLOCK_LENGTH) for tile in tiles]
     if device.type != "cuda":
         return list(tiles[0])
     cases = [_attention_times(problem, tiles, batch, length) for batch, length in _ATTENTION_CASES]

@@ -1,0 +1,66 @@
+"""Code that takes a module's large weights as inputs, so that no job, package or checkpoint holds a copy of them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec
+
+from aitune_backend_inductor.torch_private import set_positional_inputs
+
+# Smaller ones, such as gains and biases, stay constants: arithmetic on them is then folded, and they add up to little.
+_MIN_ELEMENTS = 1 << 12
+
+
+def shareable(program: ExportedProgram, module: torch.nn.Module) -> dict[str, str]:
+    """From the program's name for each such weight to the module's, in the order of the program's inputs."""
+    plain = [(name, weight) for name, weight in module.named_parameters() if type(weight) is torch.nn.Parameter]
+    large = [(name, weight) for name, weight in plain if weight.ndim > 1 and weight.numel() >= _MIN_ELEMENTS]
+    names = {id(weight): name for name, weight in large if weight.layout == torch.strided and weight.is_contiguous()}
+    held = {target: id(program.state_dict[target]) for target in program.graph_signature.parameters}
+    return {target: names[identity] for target, identity in held.items() if identity in names}
+
+
+def weights_named(module: torch.nn.Module, names: list[str]) -> list[torch.Tensor]:
+    return [module.get_parameter(name).detach().contiguous() for name in names]
+
+
+@contextlib.contextmanager
+def left_out(program: ExportedProgram, targets: Collection[str]) -> Iterator[None]:
+    """For saving the program with a single value in the place of each of these weights."""
+    weights = {target: program.state_dict[target] for target in targets}
+    try:
+        for target, weight in weights.items():
+            program.state_dict[target] = torch.nn.Parameter(weight.new_zeros(1), weight.requires_grad)
+        yield
+    finally:
+        program.state_dict.update(weights)
+
+
+def fill_in(program: ExportedProgram, targets: Collection[str]) -> None:
+    """Give a program that was saved without these weights zeros in their place. Compiling reads only their sizes."""
+    for node in program.graph.find_nodes(op="placeholder"):
+        if (target := program.graph_signature.inputs_to_parameters.get(node.name)) in targets:
+            like = node.meta["val"]
+            zeros = torch.zeros(like.shape, dtype=like.dtype, device=like.device)
+            program.state_dict[target] = torch.nn.Parameter(zeros, requires_grad=False)
+
+
+@contextlib.contextmanager
+def as_inputs(program: ExportedProgram, targets: list[str]) -> Iterator[None]:
+    """For compiling the program with these weights before its own inputs. Its example inputs keep them."""
+    specs = program.graph_signature.input_specs
+    original = list(specs)
+    if targets:
+        if [spec.target for spec in specs if spec.target in targets] != targets:
+            raise RuntimeError("a rewrite removed or reordered the program's weights")
+        specs[:] = [InputSpec(InputKind.USER_INPUT, s.arg, None) if s.target in targets else s for s in specs]
+        weights = [program.state_dict.pop(target).detach() for target in targets]
+        set_positional_inputs(program, (*weights, *program.example_inputs[0]))
+    try:
+        yield
+    finally:
+        specs[:] = original
