@@ -8,9 +8,10 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import tokenizers
 import torch
 import transformers as hf
-from generators import EOS, MODELS, build, prompts, tuned_to_generate
+from generators import EOS, MODELS, VOCABULARY, build, prompts, tuned_to_generate
 
 import aitune.torch as ait
 from aitune._runtime import dispatcher
@@ -79,6 +80,24 @@ def test_options(llama, options):
     assert served(llama[1]) == (1, 0)
 
 
+def test_stop_strings(llama):
+    letters = [chr(code) for code in range(60, 60 + VOCABULARY)]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({letter: index for index, letter in enumerate(letters)}, []))
+    core.decoder = tokenizers.decoders.Fuse()
+    batch = prompts(llama[0], 6)
+    stop = "".join(letters[token] for token in llama[0].generate(**batch, max_new_tokens=5)[0, -2:])
+    options = {"stop_strings": [stop], "tokenizer": hf.PreTrainedTokenizerFast(tokenizer_object=core)}
+    assert same(llama, batch, max_new_tokens=20, **options)[1].shape[1] <= 11
+    assert served(llama[1]) == (1, 0)
+
+
+def test_a_release_that_is_too_old_is_named(monkeypatch, warned):
+    model = build("llama")
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.3.0")
+    ait.Module(model)
+    assert "not tuned with transformers 5.3.0. Upgrade to 5.16" in warned()
+
+
 def test_several_sequences_for_each_prompt(llama):
     same(llama, prompts(llama[0], 3, 8), max_new_tokens=9, do_sample=True, num_return_sequences=3)
     assert served(llama[1]) == (1, 0)
@@ -136,6 +155,7 @@ def test_scores_logits_and_the_cache_are_returned_and_not_overwritten(name, devi
         ({"use_cache": False}, "cache of its own, or none"),
         ({"cache_implementation": "static", "disable_compile": True}, "cache of its own"),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, "output_hidden_states"),
+        ({"is_causal": False}, "generate got is_causal"),
         ({"max_new_tokens": 1}, "one token"),
         ({"pad_token_id": 1000, "eos_token_id": 1000}, "not in the vocabulary"),
     ],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import sys
 
@@ -13,8 +14,10 @@ from aitune_transformers.caches import CacheAdapter
 from aitune_transformers.pipelines import ModelAdapter
 from aitune_transformers.sentences import SentenceAdapter
 
+logger = logging.getLogger("aitune")
+
 # The oldest release whose decoding loop `loop.py` has been compared with.
-_OLDEST = (5, 17)
+_OLDEST = (5, 16)
 
 
 def _descends(cls: type, package: str, *names: str) -> bool:
@@ -31,7 +34,7 @@ def aitune_adapt_module(module: torch.nn.Module) -> ModuleAdapter | None:
     cls = type(module)
     if _descends(cls, "sentence_transformers", "SentenceTransformer"):
         return SentenceAdapter()
-    if _descends(cls, "transformers", "GenerationMixin") and _release() >= _OLDEST:
+    if _descends(cls, "transformers", "GenerationMixin") and _has_fast_generate(cls):
         from aitune_transformers.generation import GenerationAdapter
 
         if GenerationAdapter.suits(cls):
@@ -39,5 +42,10 @@ def aitune_adapt_module(module: torch.nn.Module) -> ModuleAdapter | None:
     return ModelAdapter() if _descends(cls, "transformers", "PreTrainedModel") else None
 
 
-def _release() -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", sys.modules["transformers"].__version__)[:2]))
+def _has_fast_generate(cls: type) -> bool:
+    version = sys.modules["transformers"].__version__
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) >= _OLDEST:
+        return True
+    message = "%s.generate is not tuned with transformers %s. Upgrade to %d.%d or later for that."
+    logger.warning(message, cls.__name__, version, *_OLDEST)
+    return False

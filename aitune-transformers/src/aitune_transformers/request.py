@@ -15,7 +15,8 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from aitune.errors import NotCoveredError
 from aitune_transformers.step import CACHE
 
-_COMMON = {CACHE, "attention_mask", "use_cache", "logits_to_keep"}
+# The tokenizer comes along with `stop_strings`, which have become a criterion by then.
+_COMMON = {CACHE, "attention_mask", "use_cache", "logits_to_keep", "tokenizer"}
 _DECODER_ONLY = {*_COMMON, "position_ids"}
 _ENCODER_DECODER = {*_COMMON, "encoder_outputs", "decoder_attention_mask"}
 # Their frequencies change with the longest position so far, by a branch on the host.
@@ -58,7 +59,7 @@ class Request:
     def _obstacle(self) -> str:
         config, arguments = self.config, self.arguments
         known = _ENCODER_DECODER if self.has_source else _DECODER_ONLY
-        if others := sorted(name for name, value in arguments.items() if _is_given(value) and name not in known):
+        if others := sorted(name for name, value in arguments.items() if _is_given(name, value) and name not in known):
             return f"generate got {others[0]}"
         if config.output_attentions or config.output_hidden_states:
             return "generate was asked for attentions or hidden states"
@@ -145,8 +146,10 @@ def with_rows(value: Any, count: int) -> Any:
     return value[torch.arange(count, device=value.device) % len(value)]
 
 
-def _is_given(value: Any) -> bool:
-    return value is not None and value is not False
+def _is_given(name: str, value: Any) -> bool:
+    """False may ask for something too, as `is_causal=False` does, unless it only declines a further result."""
+    declines = value is False and name.startswith(("output_", "return_"))
+    return value is not None and not declines
 
 
 def _is_default_cache(cache: Any) -> bool:
