@@ -51,7 +51,8 @@ def test_each_rewrite_for_the_device_is_a_candidate_whatever_another_plugin_does
     register(SmallAngles()), register(Broken())
     if large:
         monkeypatch.setattr("aitune_backend_inductor.aot.LARGE_BYTES", 1)
-    fast = ait.optimize(mlp(), torch.randn(2, 8), strategy=FastestStrategy(), time_budget_s=9)  # too short to build
+    # Too short to build, and too exact for a lower precision.
+    fast = ait.optimize(mlp(), torch.randn(2, 8), strategy=FastestStrategy(), time_budget_s=9, tolerance=1e-5)
     (name,) = (name for name in trials(fast) if "plugin_rewrites" in name)
     assert "small_angles" in name and ("share_weights" in name) == large and "no licence" in warned()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import threading
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from aitune.plugin import (
     Backend,
     Candidate,
     CompiledBackend,
+    CudaGraphs,
     GraphSpec,
     Job,
     Requirements,
@@ -28,6 +28,7 @@ from aitune.plugin import (
     describe_config,
     encode_constant,
     export_graph,
+    precisions,
     stacked,
 )
 from aitune_backend_inductor import shared_weights
@@ -89,10 +90,19 @@ class TorchInductorAotBackend(CompiledBackend):
         large = sum(weight.nbytes for weight in target.module.parameters()) > LARGE_BYTES
         candidates = cls._own_candidates(target, large)
         for name in offered_rewrites(target.device):
-            make = functools.partial(cls, freezing=True, plugin_rewrites=(name,), share_weights=large)
-            # In no group, so that it is measured against the code without the rewrite.
-            candidates.append(Candidate(stacked(make, target)[0], 80, None, _MIN_SECONDS))
+            if backend := cls._with_rewrite(name, target, large):
+                # In no group, so that it is measured against the code without the rewrite.
+                candidates.append(Candidate(backend, 80, None, _MIN_SECONDS))
         return candidates
+
+    @classmethod
+    def _with_rewrite(cls, name: str, target: Target, large: bool) -> Backend | None:
+        if not large:
+            return stacked(lambda: cls(freezing=True, plugin_rewrites=(name,)), target)[0]
+        if precisions(target):  # a copy in half precision would win, and shared weights cannot be converted
+            return None
+        backend = cls(freezing=True, plugin_rewrites=(name,), share_weights=True)
+        return CudaGraphs(backend, required=False) if target.device.type == "cuda" else backend
 
     @classmethod
     def _own_candidates(cls, target: Target, large: bool) -> list[Candidate]:
@@ -119,7 +129,7 @@ class TorchInductorAotBackend(CompiledBackend):
         entries = entries_for(self.config.plugin_rewrites, exported.program, device)
         shared = shared_weights.shareable(exported.program, module) if self.config.share_weights else {}
         if shared:
-            (cache_dir / _SHARED).write_text(json.dumps(list(shared.values())))
+            (cache_dir / _SHARED).write_text(json.dumps(shared_weights.describe(module, shared.values())))
         with shared_weights.left_out(exported.program, shared):
             exported.save(cache_dir / PROGRAM)
         exported.guard.save(cache_dir / TRACED_GUARD)
@@ -151,7 +161,7 @@ class TorchInductorAotBackend(CompiledBackend):
         return loaded._bind(module)  # noqa: SLF001 (an instance of this class)
 
     def _bind(self, module: torch.nn.Module) -> Backend:
-        self._weights = shared_weights.weights_named(module, self._shared)
+        self._weights = shared_weights.find(module, self._shared)
         return self
 
     def open_artifacts(self, folder: Path, device: torch.device) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 
+from aitune.errors import BackendUnavailableError
 from aitune_backend_inductor.torch_private import set_positional_inputs
 
 # Smaller ones, such as gains and biases, stay constants: arithmetic on them is then folded, and they add up to little.
@@ -24,8 +25,25 @@ def shareable(program: ExportedProgram, module: torch.nn.Module) -> dict[str, st
     return {target: names[identity] for target, identity in held.items() if identity in names}
 
 
-def weights_named(module: torch.nn.Module, names: list[str]) -> list[torch.Tensor]:
-    return [module.get_parameter(name).detach().contiguous() for name in names]
+def describe(module: torch.nn.Module, names: Iterable[str]) -> list[list[str]]:
+    """JSON from which `find` gets these weights again."""
+    return [[name, _type_of(module.get_parameter(name))] for name in names]
+
+
+def find(module: torch.nn.Module, described: list[list[str]]) -> list[torch.Tensor]:
+    """The code does not check its inputs, so a weight of another shape or dtype must not reach it."""
+    weights = dict(module.named_parameters(remove_duplicate=False)) if described else {}
+    for name, wanted in described:
+        if name not in weights or _type_of(weights[name]) != wanted:
+            raise BackendUnavailableError(
+                f"the code reads the weight {name} as {wanted}, and the module has none such; "
+                "share_weights=True cannot be combined with a transform that converts weights"
+            )
+    return [weights[name].detach() for name, _ in described]
+
+
+def _type_of(weight: torch.Tensor) -> str:
+    return f"{weight.dtype}{list(weight.shape)}, {'' if weight.is_contiguous() else 'not '}contiguous"
 
 
 @contextlib.contextmanager

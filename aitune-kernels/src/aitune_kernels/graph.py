@@ -11,9 +11,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-CASTS = (aten.to, aten.type_as, aten._to_copy)  # noqa: SLF001 (an operator's name)
-RESHAPES = (aten.view, aten.reshape, aten._unsafe_view)  # noqa: SLF001 (an operator's name)
-_METADATA_CHECK = aten._assert_tensor_metadata  # noqa: SLF001 (an operator's name)
+CASTS = (aten.to, aten.type_as, aten._to_copy)
+RESHAPES = (aten.view, aten.reshape, aten._unsafe_view)
+_METADATA_CHECK = aten._assert_tensor_metadata
 
 
 def example(node: Node) -> Any:

@@ -11,13 +11,15 @@ import torch
 
 from aitune.errors import CorrectnessCheckError, NotCoveredError
 from aitune.plugin import Tolerance, TunedStep
+from aitune_transformers.batch import Context
 from aitune_transformers.prefill import Prefilled, padded_prefill, prefill
 from aitune_transformers.request import Request
+from aitune_transformers.runner import ModelRunner
 from aitune_transformers.workspace import Plan, Pool, Workspace, bucket
 
 CACHE_STEP, SOURCE_STEP, PROMPT_STEP = 64, 32, 16
 # Most answers end long before their limit, so the cache starts with this much room and grows.
-_FIRST_ROOM = 64
+FIRST_ROOM = 64
 # Beyond this many tokens a prefill keeps the GPU busy, and a graph would only hold memory.
 _MAX_CAPTURED_PROMPT = 2048
 _NOISE = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -49,6 +51,24 @@ class Layout:
         caches = {name: (len(c), c[0].shape[1], c[0].shape[3], c[0].dtype) for name, c in done.caches.items()}
         return cls(done.logits.shape[1], caches)
 
+    @property
+    def bytes_per_entry(self) -> int:
+        return sum(layers * heads * width * dtype.itemsize for layers, heads, width, dtype in self.caches.values())
+
+    def plan(self, batch: int, length: int, has_positions: bool, source_length: int = 0) -> Plan:
+        plan = [
+            ("logits", (batch, self.vocabulary), torch.float32),
+            ("tokens", (batch, 1), torch.long),
+            ("index", (), torch.long),
+            ("mask", (batch, length), torch.bool),
+        ]
+        if has_positions:
+            plan.append(("positions", (batch, 1), torch.long))
+        for name, (layers, heads, features, dtype) in self.caches.items():
+            entries = source_length if name.startswith("source") else length
+            plan.append((name, (batch, layers, heads, entries, features), dtype))
+        return tuple(plan)
+
 
 class Decoder:
     """Runs the code of `tuned`, or else `plain`. As a context, it holds a workspace from `pool`."""
@@ -61,9 +81,13 @@ class Decoder:
 
     def __enter__(self) -> Decoder:
         with room_needed():
-            self._space = self._take(self._filled + _FIRST_ROOM)
-        self._choose_code()
+            self._runner = ModelRunner(self._take(self._filled + FIRST_ROOM), self._plain)
+        self._runner.use_tuned(self._tuned)
         return self
+
+    @property
+    def _space(self) -> Workspace:
+        return self._runner.space
 
     def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
         if failure is None:
@@ -76,13 +100,7 @@ class Decoder:
 
     def _plan(self, length: int) -> Plan:
         request, batch = self._request, len(self._request.input_ids)
-        plan = [
-            ("logits", (batch, self._layout.vocabulary), torch.float32),
-            ("tokens", (batch, 1), torch.long),
-            ("index", (), torch.long),
-            ("mask", (batch, length), torch.bool),
-        ]
-        plan += [] if request.positions is None else [("positions", (batch, 1), torch.long)]
+        plan: list[tuple[str, tuple[int, ...], torch.dtype]] = []
         source_length = 0
         if (source := request.source) is not None:
             source_length, mask = source.shape[1], request.source_mask
@@ -92,17 +110,7 @@ class Decoder:
             elif mask is not None:
                 plan.append(("source_mask", tuple(mask.shape), torch.long))
             plan.append(("source", (batch, source_length, source.shape[2]), source.dtype))
-        for name, (layers, heads, features, dtype) in self._layout.caches.items():
-            entries = source_length if name.startswith("source") else length
-            plan.append((name, (batch, layers, heads, entries, features), dtype))
-        return tuple(plan)
-
-    def _choose_code(self) -> None:
-        self._code = self._tuned.code_for(self._space.inputs) if self._tuned else None
-        self._space.bind(self._code)
-
-    def _may_capture(self, name: Any) -> bool:
-        return bool(self._code and self._tuned and self._space.can_capture(name) and self._tuned.may_capture())
+        return (*self._layout.plan(batch, length, request.positions is not None, source_length), *plan)
 
     def prefill(self) -> torch.Tensor:
         """The first token's logits. Like those of `advance`, they last until the next call."""
@@ -138,7 +146,8 @@ class Decoder:
         request, space = self._request, self._space
         batch, length = len(request.input_ids), min(bucket(self._filled, PROMPT_STEP), space.length)
         suits = request.positions is not None and request.arguments.get("logits_to_keep") == 1
-        if not (suits and self._code and space.device.type == "cuda" and batch * length <= _MAX_CAPTURED_PROMPT):
+        short = batch * length <= _MAX_CAPTURED_PROMPT
+        if not (suits and short and self._runner.is_tuned and space.device.type == "cuda"):
             return False
         if length not in space.prompts:
             shapes = dict.fromkeys(("input_ids", "attention_mask", "position_ids"), (batch, length))
@@ -152,7 +161,7 @@ class Decoder:
         prompt["logits_to_keep"].fill_(self._filled - 1)
         if space.replay(length):
             return True
-        if not self._may_capture(length):
+        if not self._runner.may_capture(length):
             return False
         space.run_and_capture(length, lambda: self._store(padded_prefill(request.model, prompt)))
         expected = prefill(request)
@@ -167,35 +176,22 @@ class Decoder:
         """The logits after `tokens`. Nothing here waits for the device."""
         if self._filled == self._space.length:
             self._grow()
-        space = self._space
-        space.inputs["tokens"].copy_(tokens[:, None])
-        if self._code and self._code.checking:
-            self._step()
-        elif not space.replay("step"):
-            space.run_and_capture("step", self._step) if self._may_capture("step") else self._step()
         self._filled += 1
-        return space.logits
-
-    def _step(self) -> None:
-        inputs = self._space.inputs
-        logits, keys, values, _ = (self._code or self._plain)(**inputs)
-        self._space.logits.copy_(logits)
-        inputs["keys"].index_copy_(3, inputs["index"][None], keys)
-        inputs["values"].index_copy_(3, inputs["index"][None], values)
-        inputs["index"] += 1
-        if "positions" in inputs:
-            inputs["positions"] += 1
+        return self._runner.step(tokens)
 
     def _grow(self) -> None:
-        old, self._space = self._space, self._take(self._filled + self._filled // 4 + 1)
+        old, self._runner = self._space, ModelRunner(self._take(self._filled + self._filled // 4 + 1), self._plain)
         for name, tensor in self._space.inputs.items():
             _put(tensor.fill_(name == "mask"), old.inputs[name])
         self._pool.give_back(old)
         try:
-            self._choose_code()
+            self._runner.use_tuned(self._tuned)
         except NotCoveredError:  # tokens may have been streamed, so it is too late to start again
-            self._code = None
-            self._space.bind(None)
+            self._runner.use_tuned(None)
+
+    def context(self) -> Context:
+        """A copy of what a decoder-only call has seen, from which a `Batch` can go on."""
+        return Context.within(self._space, slice(None), slice(self._filled)).clone()
 
     def fill(self, cache: Any, entries: int) -> None:
         """Leave in transformers' own empty cache what the original would have, in tensors that the caller may keep."""

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,14 +16,17 @@ from transformers import GenerationMixin
 
 from aitune.errors import NotCoveredError
 from aitune.plugin import Sample, TunedStep
+from aitune_transformers.batch import Batch
 from aitune_transformers.decoder import PROMPT_STEP, Decoder, Layout, enlarged, reads_text, same_code_tolerance
-from aitune_transformers.loop import decode
+from aitune_transformers.loop import Sequences, decode
 from aitune_transformers.pipelines import ModelAdapter
 from aitune_transformers.prefill import prefill
 from aitune_transformers.request import Request, with_rows
+from aitune_transformers.runner import ModelRunner
+from aitune_transformers.scheduler import Call, Scheduler
 from aitune_transformers.step import DecodeStep
 from aitune_transformers.teacher import greedy, logits_along
-from aitune_transformers.workspace import Pool, bucket
+from aitune_transformers.workspace import Pool, Workspace, bucket
 
 logger = logging.getLogger("aitune")
 
@@ -32,6 +36,7 @@ _DIFFERS = "its logits differ with a static cache"
 _UNEXPECTED = "the fast loop failed to start, on this input or this release of transformers"
 _FIRST_SIGHT_TOKENS, _AUDITED_TOKENS = 3, 256
 _MAX_WITNESSES = 16
+_TRIAL_PADDING = 5
 # The original's loop calls these, and the fast one does their work itself.
 _BYPASSED = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
 
@@ -43,6 +48,7 @@ class _Findings:
     methods: list[Any]
     layouts: dict[Any, Layout | str] = attrs.Factory(dict)  # by kind of call, or why that kind stays original
     compared: set[Any] = attrs.Factory(set)  # kinds, each with a bucket of prompt lengths
+    batches: dict[Any, bool] = attrs.Factory(dict)  # by kind, whether padding in a batch leaves its logits alone
     refusal: str = ""
 
 
@@ -66,7 +72,8 @@ class GenerationAdapter(ModelAdapter):
 
     def __init__(self, model: Any) -> None:
         self._model, self.step, self._pool = model, DecodeStep(model), Pool()
-        self._findings = _Findings([])
+        self._findings, self._comparing = _Findings([]), threading.RLock()
+        self._scheduler = Scheduler(self._pool, self.step.forward)
         self._witnesses: dict[Any, tuple[torch.Tensor, Request]] = {}
 
     @classmethod
@@ -124,7 +131,11 @@ class GenerationAdapter(ModelAdapter):
     def serve(self, step: TunedStep, /, *args: Any, **kwargs: Any) -> Any:
         with _or_the_original():
             request = Request.of(self._model, *args, **kwargs)
-        return self._serve(step, self._pool, request)
+            sequences = Sequences(request)
+        if not _may_join_a_batch(sequences):
+            return self._serve(step, self._pool, request)
+        with self._scheduler.caller():
+            return self._serve_among_others(step, sequences)
 
     def _serve(self, step: TunedStep, pool: Pool, request: Request) -> Any:
         with _or_the_original():
@@ -132,11 +143,58 @@ class GenerationAdapter(ModelAdapter):
             layout = self._layout(request, kind)
         with Decoder(request, layout, pool, self.step.forward, step) as decoder:
             self._check(request, kind, layout, step.audit_is_due())  # only now, when tuned code is known to take it
-            return decode(request, decoder, step.may_capture)
+            return _decode_alone(request, decoder, step.may_capture)
+
+    def _serve_among_others(self, step: TunedStep, sequences: Sequences) -> Any:
+        """A call runs in its own thread for as long as it is the only one, and then moves to the scheduler."""
+        request = sequences.request
+        with _or_the_original():
+            kind = request.kind()
+            layout = self._layout(request, kind)
+        call = Call(sequences, layout, step, lambda: self._check(request, kind, layout, step.audit_is_due()))
+
+        def should_join() -> bool:
+            return self._scheduler.has_several_callers and self._is_the_same_in_a_batch(request, kind, layout)
+
+        if not should_join():
+            with Decoder(request, layout, self._pool, self.step.forward, step) as decoder:
+                call.check()
+                if decode(sequences, decoder, step.may_capture, should_join):
+                    return sequences.finish(decoder)
+                call.context = decoder.context()
+        self._scheduler.run(call)
+        return sequences.finish(None)
 
     def _decode(self, layout: Layout, step: Callable[..., Any], request: Request) -> Any:
         with Decoder(request, layout, Pool(), step) as decoder:
-            return decode(request, decoder, lambda: False)
+            return _decode_alone(request, decoder, lambda: False)
+
+    def _decode_padded(self, layout: Layout, request: Request) -> Any:
+        """As beside a longer call in a batch."""
+        sequences = Sequences(request)
+        with Decoder(request, layout, Pool(), self.step.forward) as decoder:
+            sequences.extend(decoder.prefill())
+            context = decoder.context()
+        # Never past the last position, which a model that counts cache entries would look up.
+        length = min(request.criteria.max_length + _TRIAL_PADDING, request.position_limit)
+        space = Workspace(layout.plan(sequences.rows, length, has_positions=True), request.input_ids.device)
+        Batch(space, [context], length - request.new_tokens + 1)
+        runner = ModelRunner(space, self.step.forward)
+        while not sequences.is_at_limit:
+            sequences.extend(runner.step(sequences.last_tokens))
+        return sequences.finish(None)
+
+    def _is_the_same_in_a_batch(self, request: Request, kind: Any, layout: Layout) -> bool:
+        """Not for a model that takes positions from the cache's length."""
+        batches = self._findings.batches
+        with self._comparing:
+            if kind not in batches:
+                try:
+                    run = functools.partial(self._decode_padded, layout)
+                    batches[kind] = not self._difference(request, run, _FIRST_SIGHT_TOKENS)
+                except Exception as error:  # short of memory; this call may be under way, so it goes on alone
+                    logger.info("%s could not be tried in a batch: %r", type(self._model).__name__, error)
+        return batches.get(kind, False)
 
     def rehearsals(self) -> list[Callable[[TunedStep, int | None], tuple[Callable[[], Any], Callable[[], Any]]]]:
         witnesses, self._witnesses = self._witnesses, {}
@@ -157,8 +215,10 @@ class GenerationAdapter(ModelAdapter):
             self._findings = _Findings(methods)
         findings = self._findings
         if not findings.refusal and kind not in findings.layouts:
-            findings.layouts[kind] = self._probe(request)
-            findings.compared.add(_with_length(kind, request))
+            with self._comparing:  # so that threads which arrive together probe once
+                if kind not in findings.layouts:
+                    findings.layouts[kind] = self._probe(request)
+                    findings.compared.add(_with_length(kind, request))
         if isinstance(layout := findings.refusal or findings.layouts[kind], str):
             raise NotCoveredError(layout)
         return layout
@@ -168,24 +228,28 @@ class GenerationAdapter(ModelAdapter):
             layout = Layout.of(prefill(request))
         except NotCoveredError as refusal:
             return str(refusal)
-        return self._difference(request, layout, _FIRST_SIGHT_TOKENS) or layout
+        return self._difference(request, self._untuned(layout), _FIRST_SIGHT_TOKENS) or layout
 
     def _check(self, request: Request, kind: Any, layout: Layout, audit: bool) -> None:
         """Loops that part at some position do so for shorter prompts too, once the answer reaches it."""
         findings, key = self._findings, _with_length(kind, request)
         if audit or key not in findings.compared:
+            count = _AUDITED_TOKENS if audit else _FIRST_SIGHT_TOKENS
             with _or_the_original():
-                difference = self._difference(request, layout, _AUDITED_TOKENS if audit else _FIRST_SIGHT_TOKENS)
+                difference = self._difference(request, self._untuned(layout), count)
             if difference:
                 findings.refusal = difference
                 raise NotCoveredError(difference)
             findings.compared.add(key)
 
-    def _difference(self, request: Request, layout: Layout, count: int) -> str:
-        """Compare the untuned step with the original's loop. A model may prepare its inputs in a way of its own."""
+    def _untuned(self, layout: Layout) -> Callable[[Request], Any]:
+        return functools.partial(self._decode, layout, self.step.forward)
+
+    def _difference(self, request: Request, run: Callable[[Request], Any], count: int) -> str:
+        """Compare `run` with the original's loop. A model may prepare its inputs in a way of its own."""
         tokens, expected = greedy(min(count, request.new_tokens), request)
         try:
-            actual = logits_along(tokens, request, functools.partial(self._decode, layout, self.step.forward))
+            actual = logits_along(tokens, request, run)
             same_code_tolerance(self._model.dtype).check(expected, actual)
         except (NotCoveredError, torch.OutOfMemoryError):  # short of memory, which says nothing about the next call
             raise
@@ -193,6 +257,21 @@ class GenerationAdapter(ModelAdapter):
             logger.info("%s: %s: %s", type(self._model).__name__, _DIFFERS, error)
             return f"{_DIFFERS}, or in training mode; call .eval()" if self._model.training else _DIFFERS
         return ""
+
+
+def _decode_alone(request: Request, decoder: Decoder, is_alone: Callable[[], bool]) -> Any:
+    sequences = Sequences(request)
+    decode(sequences, decoder, is_alone, lambda: False)
+    return sequences.finish(decoder)
+
+
+def _may_join_a_batch(sequences: Sequences) -> bool:
+    """The scheduler's thread runs none of the user's code, keeps no cache to return, and uses the default stream."""
+    request, device = sequences.request, sequences.ids.device
+    if request.has_source or request.positions is None or request.config.return_dict_in_generate:
+        return False
+    on_default_stream = device.type != "cuda" or torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
+    return on_default_stream and not sequences.runs_user_code
 
 
 def _with_length(kind: Any, request: Request) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import EosTokenCriteria, MaxLengthCriteria
+from transformers import EosTokenCriteria, MaxLengthCriteria, StopStringCriteria
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from aitune_transformers.decoder import Decoder
@@ -41,46 +41,95 @@ class _Ending:
         torch.cuda.default_generators[self._device.index].set_offset(self._offset)
 
 
-def decode(request: Request, decoder: Decoder, is_alone: Callable[[], bool]) -> Any:
-    """What `request.run_original` would return. Among other threads, the generator is not wound back."""
-    config, processors, streamer, ids = request.config, request.processors, request.streamer, request.input_ids
-    criteria = [criterion for criterion in request.criteria if not _is_the_limit(criterion, request)]
-    pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-    pad = request.pad.to(ids.device) if pads else None
-    # Others' code may count its calls or read the clock, so it sees no token past the end.
-    known = all(type(c) is EosTokenCriteria for c in criteria) and all(map(_is_built_in, processors))
-    ending = _Ending(ids.device, late=known and streamer is None)
-    scores: Any = () if config.return_dict_in_generate and config.output_scores else None
-    raw: Any = () if config.return_dict_in_generate and config.output_logits else None
-    ended = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
-    for step in range(request.new_tokens):
-        logits = decoder.advance(ids[:, -1]) if step else decoder.prefill()
+class Sequences:
+    """The tokens of one call so far, and how its next ones are chosen."""
+
+    def __init__(self, request: Request) -> None:
+        config = request.config
+        self.request, self.ids = request, request.input_ids
+        self.rows, self.length = self.ids.shape
+        self.last_tokens = self.ids[:, -1]
+        self.criteria = [criterion for criterion in request.criteria if not _is_the_limit(criterion, request)]
+        self.ended = torch.zeros(self.rows, dtype=torch.bool, device=self.ids.device)
+        self._limit = request.criteria.max_length
+        pads = self.rows > 1 and any(hasattr(criterion, "eos_token_id") for criterion in self.criteria)
+        self._pad = request.pad.to(self.ids.device) if pads else None
+        self._scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+        self._logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+
+    @property
+    def is_at_limit(self) -> bool:
+        return bool(self.length >= self._limit)
+
+    @property
+    def runs_user_code(self) -> bool:
+        """In a processor or a criterion, which may count its calls, read the clock or wait."""
+        known = all(type(criterion) in (EosTokenCriteria, StopStringCriteria) for criterion in self.criteria)
+        return not (known and all(map(_is_built_in, self.request.processors)))
+
+    def extend(self, logits: torch.Tensor, likeliest: torch.Tensor | None = None) -> None:
+        """Add one token to each row. `likeliest` is the argmax of `logits`, if that is at hand."""
+        config, processors = self.request.config, self.request.processors
         if processors or config.return_dict_in_generate:
             logits = logits.clone()
-        processed = processors(ids, logits)
-        scores = None if scores is None else (*scores, processed)
-        raw = None if raw is None else (*raw, logits)
-        tokens = torch.multinomial(processed.softmax(-1), 1)[:, 0] if config.do_sample else processed.argmax(-1)
-        if pad is not None:
-            tokens = torch.where(ended, pad, tokens)
-        ids = torch.cat([ids, tokens[:, None]], dim=-1)
-        for criterion in criteria:
-            ended = ended | criterion(ids, scores)
-        if streamer is not None:
-            streamer.put(tokens.cpu())
-        if criteria and ending.is_reached(ended):
+        scores = processors(self.ids, logits)
+        if self._scores is not None:
+            self._scores += (scores,)
+        if self._logits is not None:
+            self._logits += (logits,)
+        if config.do_sample:
+            # Weights need not add up to one, and `softmax` gives a whole row to one block of the GPU.
+            tokens = torch.multinomial((scores - scores.amax(-1, keepdim=True)).exp_(), 1)[:, 0]
+        else:
+            tokens = scores.argmax(-1) if processors or likeliest is None else likeliest
+        if self._pad is not None:
+            tokens = torch.where(self.ended, self._pad, tokens)
+        self.ids, self.last_tokens = torch.cat([self.ids, tokens[:, None]], dim=-1), tokens
+        self.length += 1
+        for criterion in self.criteria:
+            self.ended = self.ended | criterion(self.ids, self._scores)
+
+    def drop_last(self) -> None:
+        self.ids, self.length = self.ids[:, :-1].contiguous(), self.length - 1
+        self._scores, self._logits = self._scores and self._scores[:-1], self._logits and self._logits[:-1]
+
+    def finish(self, decoder: Decoder | None) -> Any:
+        """What `request.run_original` would return. A result with the cache takes the `decoder` that holds it."""
+        request = self.request
+        if request.streamer is not None:
+            request.streamer.end()
+        if not request.config.return_dict_in_generate:
+            return self.ids
+        assert decoder is not None
+        decoder.fill(request.arguments[CACHE], self.length - 1)
+        output = GenerateEncoderDecoderOutput if request.has_source else GenerateDecoderOnlyOutput
+        return output(sequences=self.ids, scores=self._scores, logits=self._logits, **{CACHE: request.arguments[CACHE]})
+
+
+def decode(
+    sequences: Sequences, decoder: Decoder, is_alone: Callable[[], bool], should_pause: Callable[[], bool]
+) -> bool:
+    """Extend `sequences` to their end, or until `should_pause`. Returns whether they have ended.
+
+    Among other threads, the generator is not wound back.
+    """
+    request = sequences.request
+    ending = _Ending(sequences.ids.device, late=request.streamer is None and not sequences.runs_user_code)
+    logits = decoder.prefill()
+    while True:
+        sequences.extend(logits)
+        if request.streamer is not None:
+            request.streamer.put(sequences.last_tokens.cpu())
+        if (sequences.criteria and ending.is_reached(sequences.ended)) or sequences.is_at_limit:
             break
+        if should_pause():
+            return bool(sequences.ended.all())
+        logits = decoder.advance(sequences.last_tokens)
     if ending.surplus:
-        ids, scores, raw = ids[:, :-1].contiguous(), scores and scores[:-1], raw and raw[:-1]
-        if config.do_sample and is_alone():
+        sequences.drop_last()
+        if request.config.do_sample and is_alone():
             ending.undo_draw()
-    if streamer is not None:
-        streamer.end()
-    if not config.return_dict_in_generate:
-        return ids
-    decoder.fill(request.arguments[CACHE], ids.shape[1] - 1)
-    output = GenerateEncoderDecoderOutput if request.has_source else GenerateDecoderOnlyOutput
-    return output(sequences=ids, scores=scores, logits=raw, **{CACHE: request.arguments[CACHE]})
+    return True
 
 
 def _is_the_limit(criterion: Any, request: Request) -> bool:

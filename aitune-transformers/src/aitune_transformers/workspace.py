@@ -34,6 +34,7 @@ class Workspace:
         self.logits = self.inputs.pop("logits")
         self.prompts: dict[int, dict[str, torch.Tensor]] = {}
         self._owner: object = None
+        self.captures = 0
         self._graphs = CudaGraphCache(device)
 
     def new(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -51,7 +52,7 @@ class Workspace:
     def bind(self, owner: object) -> None:
         """Drop the graphs unless they were captured for `owner`."""
         if owner is not self._owner:
-            self._owner, self._graphs = owner, CudaGraphCache(self.device)
+            self._owner, self._graphs, self.captures = owner, CudaGraphCache(self.device), 0
 
     def replay(self, name: Hashable) -> bool:
         if captured := self._graphs.get(name):
@@ -75,6 +76,7 @@ class Workspace:
 
         try:
             self._graphs.capture(name, counted)
+            self.captures += 1
         except Exception as error:
             if not runs:
                 raise
@@ -91,9 +93,11 @@ class Pool:
 
     def take(self, plan: Plan, device: torch.device) -> Workspace:
         with self._lock:
-            for index in reversed(range(len(self._idle))):
-                if self._idle[index].key == (plan, device):
-                    return self._idle.pop(index)
+            if fitting := [idle for idle in reversed(self._idle) if idle.key == (plan, device)]:
+                # One that was made among threads has no graph.
+                best = max(fitting, key=lambda idle: idle.captures)
+                self._idle.remove(best)
+                return best
         try:
             return Workspace(plan, device)
         except torch.OutOfMemoryError:
@@ -108,7 +112,11 @@ class Pool:
         with self._lock:
             self._idle.append(workspace)
             while len(self._idle) > MAX_IDLE or sum(idle.nbytes for idle in self._idle) > room:
-                del self._idle[0]
+                del self._idle[self._least_valuable()]
+
+    def _least_valuable(self) -> int:
+        """The oldest without a graph, or else the oldest: among threads, a graph cannot be captured again."""
+        return min(range(len(self._idle)), key=lambda index: bool(self._idle[index].captures))
 
     def clear(self) -> None:
         with self._lock:
