@@ -80,6 +80,38 @@ def test_options(llama, options):
     assert served(llama[1]) == (1, 0)
 
 
+def test_a_prompt_of_embeddings(llama):
+    model, fast = llama
+    batch = prompts(model, 70, 4)
+    batch["inputs_embeds"] = model.get_input_embeddings()(batch.pop("input_ids")).detach() + 0.1
+    options = {"max_new_tokens": 70, "min_new_tokens": 70, "return_dict_in_generate": True}
+    expected, actual = same(llama, batch, **options)
+    torch.testing.assert_close(list(actual[CACHE]), list(expected[CACHE]), atol=1e-3, rtol=1e-3)
+    assert served(fast) == (1, 0)
+
+
+def test_prompts_with_any_number_of_images(device):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision = hf.CLIPVisionConfig(**sizes, image_size=8, patch_size=4)
+    config = hf.LlavaConfig(vision_config=vision, text_config=build("llama").config, image_token_index=VOCABULARY - 1)
+    model = hf.LlavaForConditionalGeneration(config).eval().to(device)
+
+    def with_images(*counts):
+        batch = prompts(model, *[12] * len(counts))
+        batch["input_ids"].clamp_(max=VOCABULARY - 2)
+        for row, count in zip(batch["input_ids"], counts, strict=True):
+            row[: 4 * count] = VOCABULARY - 1
+        return {**batch, "pixel_values": torch.randn(sum(counts), 3, 8, 8, device=device)} if any(counts) else batch
+
+    options = {"max_new_tokens": 8, "min_new_tokens": 8}
+    fast = tuned(model, with_images(1, 1), inference_function=functools.partial(model.generate, **options))
+    for counts in [(1,), (2, 0, 1), (0, 0)]:
+        before = ait.stats(fast)["tuned"]
+        same((model, fast), with_images(*counts), **options)
+        assert ait.stats(fast)["tuned"] > before
+    assert "LlavaForConditionalGeneration.generate" in str(ait.get_report(fast))
+
+
 def test_stop_strings(llama):
     letters = [chr(code) for code in range(60, 60 + VOCABULARY)]
     core = tokenizers.Tokenizer(tokenizers.models.BPE({letter: index for index, letter in enumerate(letters)}, []))

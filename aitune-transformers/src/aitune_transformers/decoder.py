@@ -77,7 +77,7 @@ class Decoder:
         self, request: Request, layout: Layout, pool: Pool, plain: Callable[..., Any], tuned: TunedStep | None = None
     ) -> None:
         self._request, self._layout, self._pool, self._plain, self._tuned = request, layout, pool, plain, tuned
-        self._filled = request.input_ids.shape[1]
+        self._filled = request.prompt_length
 
     def __enter__(self) -> Decoder:
         with room_needed():
@@ -95,7 +95,7 @@ class Decoder:
 
     def _take(self, entries: int) -> Workspace:
         request = self._request
-        length = min(bucket(min(entries, request.criteria.max_length), CACHE_STEP), request.position_limit)
+        length = min(bucket(min(entries, request.prompt_length + request.new_tokens), CACHE_STEP), request.position_limit)
         return self._pool.take(self._plan(length), request.input_ids.device)
 
     def _plan(self, length: int) -> Plan:
@@ -146,6 +146,7 @@ class Decoder:
         request, space = self._request, self._space
         batch, length = len(request.input_ids), min(bucket(self._filled, PROMPT_STEP), space.length)
         suits = request.positions is not None and request.arguments.get("logits_to_keep") == 1
+        suits = suits and not request.prompt_inputs
         short = batch * length <= _MAX_CAPTURED_PROMPT
         if not (suits and short and self._runner.is_tuned and space.device.type == "cuda"):
             return False

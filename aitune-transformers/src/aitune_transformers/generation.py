@@ -176,7 +176,7 @@ class GenerationAdapter(ModelAdapter):
             sequences.extend(decoder.prefill())
             context = decoder.context()
         # Never past the last position, which a model that counts cache entries would look up.
-        length = min(request.criteria.max_length + _TRIAL_PADDING, request.position_limit)
+        length = min(request.prompt_length + request.new_tokens + _TRIAL_PADDING, request.position_limit)
         space = Workspace(layout.plan(sequences.rows, length, has_positions=True), request.input_ids.device)
         Batch(space, [context], length - request.new_tokens + 1)
         runner = ModelRunner(space, self.step.forward)
@@ -275,4 +275,4 @@ def _may_join_a_batch(sequences: Sequences) -> bool:
 
 
 def _with_length(kind: Any, request: Request) -> Any:
-    return kind, bucket(request.input_ids.shape[1], PROMPT_STEP)
+    return kind, bucket(request.prompt_length, PROMPT_STEP)

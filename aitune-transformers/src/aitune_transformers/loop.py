@@ -48,7 +48,7 @@ class Sequences:
         config = request.config
         self.request, self.ids = request, request.input_ids
         self.rows, self.length = self.ids.shape
-        self.last_tokens = self.ids[:, -1]
+        self.last_tokens = self.ids.new_empty(0)
         self.criteria = [criterion for criterion in request.criteria if not _is_the_limit(criterion, request)]
         self.ended = torch.zeros(self.rows, dtype=torch.bool, device=self.ids.device)
         self._limit = request.criteria.max_length
@@ -101,7 +101,7 @@ class Sequences:
         if not request.config.return_dict_in_generate:
             return self.ids
         assert decoder is not None
-        decoder.fill(request.arguments[CACHE], self.length - 1)
+        decoder.fill(request.arguments[CACHE], request.embedded + self.length - 1)
         output = GenerateEncoderDecoderOutput if request.has_source else GenerateDecoderOnlyOutput
         return output(sequences=self.ids, scores=self._scores, logits=self._logits, **{CACHE: request.arguments[CACHE]})
 

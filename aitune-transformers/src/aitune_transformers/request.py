@@ -17,7 +17,9 @@ from aitune_transformers.step import CACHE
 
 # The tokenizer comes along with `stop_strings`, which have become a criterion by then.
 _COMMON = {CACHE, "attention_mask", "use_cache", "logits_to_keep", "tokenizer"}
-_DECODER_ONLY = {*_COMMON, "position_ids"}
+# What only the prefill reads. It runs the model's own code, and the steps go on from the cache that it leaves.
+_PROMPT_INPUTS = {"inputs_embeds", "pixel_values", "pixel_attention_mask", "image_sizes", "mm_encoder_outputs"}
+_DECODER_ONLY = {*_COMMON, *_PROMPT_INPUTS, "position_ids"}
 _ENCODER_DECODER = {*_COMMON, "encoder_outputs", "decoder_attention_mask"}
 # Their frequencies change with the longest position so far, by a branch on the host.
 _CHANGING_ROPES = ("dynamic", "longrope")
@@ -69,16 +71,16 @@ class Request:
             return "generate runs as an assistant, or prefills in chunks"
         if self.input_ids.device != self.model.device or torch.is_autocast_enabled(self.input_ids.device.type):
             return "the prompt is on another device, or autocast is on"
-        if any(
-            given is not None and given.shape[1:] != self.input_ids.shape[1:] for given in (self.mask, self.positions)
-        ):
+        if self.embedded and self.input_ids.shape[1]:
+            return "generate got both input_ids and inputs_embeds"
+        if any(given is not None and given.shape[1:] != (self.prompt_length,) for given in (self.mask, self.positions)):
             return "the mask or the positions are not laid out like the prompt"
-        if self.criteria.max_length is None or self.new_tokens < 2 or not self.input_ids.numel():
+        if self.criteria.max_length is None or self.new_tokens < 2 or not len(self.input_ids) * self.prompt_length:
             return "generate has no prompt, no limit on its length, or one token to add"
         vocabulary = getattr(self._text_config, "vocab_size", math.inf)
         if len(self.input_ids) > 1 and not 0 <= (config.pad_token_id or 0) < vocabulary:
             return "pad_token_id is not in the vocabulary"
-        if self.criteria.max_length > self.position_limit:
+        if self.prompt_length + self.new_tokens > self.position_limit:
             return "generate may run past the model's last position"
         return ""
 
@@ -89,6 +91,21 @@ class Request:
     @property
     def new_tokens(self) -> int:
         return int(self.criteria.max_length - self.input_ids.shape[1])
+
+    @property
+    def prompt_inputs(self) -> tuple[str, ...]:
+        """The names of what the prompt has beside tokens, such as images."""
+        return tuple(sorted(name for name in _PROMPT_INPUTS if _is_given(name, self.arguments.get(name))))
+
+    @property
+    def embedded(self) -> int:
+        """The length of a prompt that is given as embeddings, and so is no part of `input_ids`."""
+        embeddings = self.arguments.get("inputs_embeds")
+        return 0 if embeddings is None else int(embeddings.shape[1])
+
+    @property
+    def prompt_length(self) -> int:
+        return self.embedded + self.input_ids.shape[1]
 
     @functools.cached_property
     def _text_config(self) -> Any:
@@ -119,7 +136,8 @@ class Request:
     def kind(self) -> tuple[Any, ...]:
         """Calls of one kind take the same way through the model's own code."""
         padded = [mask is not None and not bool(mask.all()) for mask in (self.mask, self.source_mask)]
-        return self.model.dtype, self.input_ids.device, self.model.training, self.positions is None, *padded
+        given = self.positions is None, self.prompt_inputs
+        return self.model.dtype, self.input_ids.device, self.model.training, *given, *padded
 
     def unused(self) -> Request:
         """The same call with an empty cache of its own, since running one fills it."""
@@ -127,6 +145,10 @@ class Request:
 
     def with_rows(self, count: int) -> Request:
         """The same call for a batch of `count`. Its processors and criteria are not resized."""
+        if count == len(self.input_ids):
+            return self
+        if set(self.prompt_inputs) - {"inputs_embeds"}:
+            raise NotCoveredError("a prompt may have any number of images, so its batch cannot be resized")
         arguments = {name: with_rows(value, count) for name, value in self.arguments.items()}
         if self.has_source:
             outputs = arguments["encoder_outputs"] = copy.copy(arguments["encoder_outputs"])
