@@ -115,7 +115,8 @@ def render() -> None:
     found = rows(results)
     headlines = [(row.what, row.figure) for row in found if _HEADLINES.match(row.what)]
     parts = {"targets": _targets(found), "headlines": _table(["Case and peer", "AITune's speed"], headlines)}
-    parts |= {name: _contestants(results[name]) for name in ("gpu", "families", "workloads", "cpu") if name in results}
+    compared = ("gpu", "families", "generation", "workloads", "cpu")
+    parts |= {name: _contestants(results[name]) for name in compared if name in results}
     parts["soak"] = _soaks([soak for name, soak in results.items() if name.startswith("soak")])
     if "sweep" in results:
         parts["sweep"] = _sweep(results["sweep"])

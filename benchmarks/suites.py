@@ -111,5 +111,11 @@ def workloads(folder: Path) -> list[Entry]:
     return suite(folder)
 
 
-SUITES = {suite.__name__: suite for suite in (gpu, aftermath, families, workloads, cpu, choice, costs)}
+def generation(folder: Path) -> list[Entry]:
+    from benchmarks.generation import suite
+
+    return suite(folder)
+
+
+SUITES = {suite.__name__: suite for suite in (gpu, aftermath, families, generation, workloads, cpu, choice, costs)}
 NEEDS_NO_GPU = ("cpu", "choice", "costs")

@@ -100,13 +100,25 @@ def _choice(cases: dict[str, Case], device: str = "CPU") -> Iterator[Row]:
         )
 
 
+def _generation(cases: dict[str, Case]) -> Iterator[Row]:
+    def gain(case: Case) -> float | None:
+        peers = [name for name in peers_of(case) if "ms" in case[name]]
+        return best(case, peers) / case[OURS]["ms"] if peers and "ms" in case[OURS] else None
+
+    greedy, sampling, long, batched, threads = map(gain, cases.values())
+    yield Row("Generation against transformers' compiled static cache", greedy, 2.5, 3.2)
+    yield Row("The same, sampling", sampling, 2.5, 3.2)
+    yield Row("The same, with a 4,096-token prompt", long, 2, 3)
+    yield Row("The same, with 32 prompts of 512 tokens", batched, 2, 3)
+    yield Row("`generate` from 16 threads, against the same calls in turn", threads, 5, 10)
+
+
 def _workloads(cases: dict[str, Case]) -> Iterator[Row]:
-    generation, diffusion, stream = cases.values()
+    diffusion, stream = cases.values()
 
     def gain(case: Case, ours: str = OURS) -> float | None:
         return best(case, peers_of(case)) / case[ours]["ms"] if "ms" in case[ours] else None
 
-    yield Row("Generation against transformers' compiled static cache", gain(generation), 1.5, 2.5)
     yield Row("A diffusion pipeline against `torch.compile` on its denoiser", gain(diffusion), 1, 1.5)
     yield Row("The same, with a tolerance that admits fp8", gain(diffusion, "AITune, fp8 admitted"), 1.2, 1.5)
     yield Row("BERT on mixed lengths seen before, against fp16 `torch.compile(dynamic=True)`", gain(stream), 1.5)
@@ -132,6 +144,7 @@ def rows(results: dict[str, dict[str, Any]]) -> list[Row]:
     readers = {
         "gpu": _gpu,
         "aftermath": _aftermath,
+        "generation": _generation,
         "workloads": _workloads,
         "cpu": _cpu,
         "choice": _choice,

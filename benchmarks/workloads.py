@@ -1,4 +1,4 @@
-"""Whole workloads, called as their users call them: generation, a diffusion pipeline, and a stream of sentences."""
+"""Whole workloads, called as their users call them: a diffusion pipeline and a stream of sentences."""
 
 from __future__ import annotations
 
@@ -16,21 +16,10 @@ from benchmarks.forward import error_of, kernels
 from benchmarks.worker import Contestant, timed
 
 OURS, FP8, EAGER = "AITune", "AITune, fp8 admitted", "eager"
-GENERATION = "Llama 1.2 B, bf16, batch 1, 64 new tokens"
 DIFFUSION = "DiT-XL/2 at 512 px, bf16, 4 images, 20 steps"
 STREAM = "BERT-base, 1,000 batches of mixed length"
 
 DEVICE = "cuda"
-LLAMA = {
-    "vocab_size": 128256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "tie_word_embeddings": True,
-}
-PROMPT_TOKENS, NEW_TOKENS = 32, 64
 DIT = {"sample_size": 64, "out_channels": 8}  # the defaults are DiT-XL/2's
 VAE = {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2}
 IMAGES, STEPS, FP8_TOLERANCE = 4, 20, 0.1
@@ -41,9 +30,6 @@ BATCHES, BATCH_SIZES, LENGTHS = 1000, (4, 8, 16), (8, 128)
 def suite(folder: Path) -> list[Entry]:
     """All build side by side."""
     return [
-        Entry(GENERATION, OURS, "workloads:generation", {"way": "ours"}, extras=("kernels",)),
-        Entry(GENERATION, EAGER, "workloads:generation", {"way": "eager"}),
-        Entry(GENERATION, "static cache, compiled by transformers", "workloads:generation", {"way": "static"}),
         Entry(DIFFUSION, OURS, "workloads:diffusion", {"way": "ours"}, extras=("kernels",)),
         Entry(DIFFUSION, FP8, "workloads:diffusion", {"way": "ours", "tolerance": FP8_TOLERANCE}, extras=("kernels",)),
         Entry(DIFFUSION, EAGER, "workloads:diffusion", {"way": "eager"}),
@@ -54,7 +40,7 @@ def suite(folder: Path) -> list[Entry]:
     ]
 
 
-def _ready(call: Callable[[], Any], start: float, error: Callable[[], float], tuned: Any, repeats: int) -> Contestant:
+def ready(call: Callable[[], Any], start: float, error: Callable[[], float], tuned: Any, repeats: int) -> Contestant:
     """Warm `call` up. With `tuned`, the facts say what won, and how the calls so far were served."""
     first = timed(call)
     for _ in range(repeats):  # CUDA graph trees record on the third call
@@ -67,32 +53,6 @@ def _ready(call: Callable[[], Any], start: float, error: Callable[[], float], tu
         facts["tuning_s"] = report.seconds
         facts["stats"] = ait.stats(tuned)
     return Contestant(call, facts, {"kernels": lambda: kernels(call)})
-
-
-def generation(way: str, **tune_options: Any) -> Contestant:
-    import transformers as hf
-
-    torch.manual_seed(0)
-    with torch.device(DEVICE):
-        model = hf.AutoModelForCausalLM.from_config(hf.LlamaConfig(**LLAMA), dtype=torch.bfloat16).eval()
-    samples, prompt = (torch.randint(3, model.config.vocab_size, (n, PROMPT_TOKENS)).to(DEVICE) for n in (2, 1))
-    options = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
-    options |= {"cache_implementation": "static"} if way == "static" else {}
-    start, fast = time.perf_counter(), model
-    if way == "ours":
-        fast = ait.optimize(
-            model, samples, inference_function=lambda ids: model.generate(ids, **options), **tune_options
-        )
-
-    def error() -> float:
-        """Its logits against one eager pass over the tokens that it chose."""
-        result = fast.generate(prompt, **options, return_dict_in_generate=True, output_logits=True)
-        assert len(result.logits) == NEW_TOKENS, "it ended early"
-        return error_of(model(result.sequences[:, :-1]).logits[0, -NEW_TOKENS:], torch.cat(result.logits))
-
-    contestant = _ready(lambda: fast.generate(prompt, **options), start, error, fast if way == "ours" else None, 2)
-    contestant.facts["new_tokens"] = NEW_TOKENS
-    return contestant
 
 
 def diffusion(way: str, **tune_options: Any) -> Contestant:
@@ -121,7 +81,7 @@ def diffusion(way: str, **tune_options: Any) -> Contestant:
         ait.optimize(pipe, samples, inference_function=draw, batch_sizes=[IMAGES], **tune_options)
     elif way != "eager":
         pipe.transformer = torch.compile(pipe.transformer, mode=way)
-    return _ready(
+    return ready(
         lambda: draw(labels), start, lambda: error_of(expected, draw(labels)), pipe if way == "ours" else None, 0
     )
 
@@ -159,6 +119,6 @@ def stream(way: str, **tune_options: Any) -> Contestant:
     def error() -> float:
         return max(error_of(answer, fast(**batch)) for answer, batch in zip(expected, batches, strict=False))
 
-    contestant = _ready(call, start, error, fast if way == "ours" else None, 0)
+    contestant = ready(call, start, error, fast if way == "ours" else None, 0)
     contestant.facts["shapes"] = len({batch["input_ids"].shape for batch in batches})
     return contestant

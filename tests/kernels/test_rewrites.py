@@ -58,7 +58,9 @@ def kernels(program):
         elif node.target is torch.ops.aitune_kernels.attention.default:
             _, key, _, _, here, _, _, cos, *_ = node.args
             found[f"attention {key.meta['val'].shape[1]}" + " entry" * bool(here) + " rotary" * bool(cos)] += 1
-        elif callable(node.target) and any(word in str(node.target) for word in ("linear", "addmm", "softmax", "attention")):
+        elif callable(node.target) and any(
+            word in str(node.target) for word in ("linear", "addmm", "softmax", "attention")
+        ):
             found[str(node.target)] += 1
     return found
 

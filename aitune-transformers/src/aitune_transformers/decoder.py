@@ -95,7 +95,9 @@ class Decoder:
 
     def _take(self, entries: int) -> Workspace:
         request = self._request
-        length = min(bucket(min(entries, request.prompt_length + request.new_tokens), CACHE_STEP), request.position_limit)
+        length = min(
+            bucket(min(entries, request.prompt_length + request.new_tokens), CACHE_STEP), request.position_limit
+        )
         return self._pool.take(self._plan(length), request.input_ids.device)
 
     def _plan(self, length: int) -> Plan:

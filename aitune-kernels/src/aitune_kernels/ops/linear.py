@@ -89,7 +89,7 @@ def _moments(x, K: tl.constexpr, NORM: tl.constexpr, EPS: tl.constexpr, WHOLE_K:
 @triton.jit
 def norm_kernel(x, gain, shift, out, K: tl.constexpr, NORM: tl.constexpr, EPS: tl.constexpr, WHOLE_K: tl.constexpr):
     start, ks = tl.program_id(0) * K, tl.arange(0, WHOLE_K)
-    row = tl.load(x + start + ks, mask=ks < K).to(tl.float32) 
+    row = tl.load(x + start + ks, mask=ks < K).to(tl.float32)
     gains = tl.load(gain + ks, mask=ks < K).to(tl.float32)
     mean, scale = _moments(x + start, K, NORM, EPS, WHOLE_K)
     row = (row - mean) * scale * gains
