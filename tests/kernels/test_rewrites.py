@@ -49,7 +49,7 @@ def exported_step(model):
 
 
 def kernels(program):
-    """How often each kernel is called, named by what it fuses, and each of torch's matmuls and softmaxes that is left."""
+    """How often each kernel is called, named by what it fuses, and each matmul and softmax that is left."""
     found = collections.Counter()
     for node in program.graph.nodes:
         if node.target is torch.ops.aitune_kernels.linear.default:

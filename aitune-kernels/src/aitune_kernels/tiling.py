@@ -1,4 +1,4 @@
-"""Choosing each kernel's tiles by measurement. Without a GPU, in Triton's interpreter, the first of each list serves."""
+"""Choosing each kernel's tiles by measurement. In Triton's interpreter, the first of each list serves."""
 
 from __future__ import annotations
 

@@ -53,10 +53,7 @@ def _locate(block, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, BLOCK_N
 @triton.jit
 def _load_weights(weight, columns, ks, width, K: tl.constexpr, TRANSPOSED: tl.constexpr):
     """[column, k]. Each value is read once, so it should not push the activations out of the cache."""
-    if TRANSPOSED:
-        offsets = ks[None, :] * width + columns[:, None]
-    else:
-        offsets = columns[:, None] * K + ks[None, :]
+    offsets = ks[None, :] * width + columns[:, None] if TRANSPOSED else columns[:, None] * K + ks[None, :]
     inside = (columns[:, None] < width) & (ks[None, :] < K)
     return tl.load(weight + offsets, mask=inside, other=0.0, eviction_policy="evict_first")
 
