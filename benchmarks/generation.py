@@ -39,11 +39,11 @@ THREADS = "16 threads, 32-token prompts"
 
 
 def suite(folder: Path) -> list[Entry]:
-    """Tuning measures as it builds, so it has the first stage to itself."""
+    """The peers are built before tuning starts to measure."""
 
     def entry(case: str, name: str, way: str, **arguments: Any) -> Entry:
         arguments |= {"way": way, "path": str(folder / "generation.ait")}
-        return Entry(case, name, "generation:llama", arguments, 0 if way == "ours" else 1)
+        return Entry(case, name, "generation:llama", arguments, 1 if way == "loaded" else 0)
 
     entries = []
     for case, arguments in CASES.items():
