@@ -18,6 +18,7 @@ nav:
   - strategies.md
   - backends.md
   - pipelines.md
+  - kernels.md
   - deploying.md
   - inspection.md
   - just-in-time.md

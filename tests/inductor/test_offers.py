@@ -24,6 +24,6 @@ def test_channels_last_is_tried_only_for_convolutions(layer, wanted):
 def test_code_that_folds_no_batch_norm_is_the_first_stand_by(after, wanted):
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), after).cuda().eval()
     fast = ait.optimize(model, torch.randn(2, 3, 8, 8, device="cuda"), time_budget_s=9)
-    _, _, stand_by, *_ = (name for name in trials(fast) if "Inductor" in name)
+    _, _, stand_by, *_ = (name for name in trials(fast) if "Inductor" in name and "plugin_rewrites" not in name)
     assert "fp16" in stand_by
     assert ("freezing" not in stand_by) == wanted

@@ -46,9 +46,9 @@ def _elements(nodes: Any) -> int:
 
 
 def _as_matmul(node: Node) -> Matmul | None:
-    args: Any = node.args
+    args: Any = (*node.args, node.kwargs.get("bias"))
     if node.target is aten.linear.default:
-        return Matmul(node, args[0], args[1], args[2] if len(args) > 2 else node.kwargs.get("bias"), False)  # type: ignore[arg-type]
+        return Matmul(node, args[0], args[1], args[2], False)
     if node.target is aten.addmm.default and not node.kwargs:
         return Matmul(node, args[1], args[2], args[0], True)
     return None

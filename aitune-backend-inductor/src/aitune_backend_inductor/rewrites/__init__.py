@@ -36,7 +36,7 @@ def _hides_its_effect(node: torch.fx.Node) -> bool:
 def functional(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     """`program` without in-place operators."""
     if any(map(_hides_its_effect, program.graph.nodes)):  # tracing again takes longer than the export did
-        return program.run_decompositions({})
+        program = program.run_decompositions({})
     return program
 
 

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from aitune_kernels.ops.launch import ceil_div, launchable, one_if_at_least
+from aitune_kernels.ops.launch import ceil_div, contiguous, launchable, one_if_at_least
 
 # Merging the splits takes a second kernel, which costs about as much as one program reading this many entries.
 _MIN_SPLIT_LENGTH = 256
@@ -173,8 +173,7 @@ def attention(
     (batch, heads, queries, features), (_, kv_heads, length, _) = query.shape, key.shape
     programs, block_l, warps, stages = Tile(*tile)
     key, value = (cache if cache.stride(3) == 1 else cache.contiguous() for cache in (key, value))
-    small = [tensor if tensor is None else tensor.contiguous() for tensor in (here, new_key, new_value, cos, sin)]
-    here, new_key, new_value, cos, sin = small
+    here, new_key, new_value, cos, sin = map(contiguous, (here, new_key, new_value, cos, sin))
     out = torch.empty(query.shape, dtype=key.dtype, device=key.device)
     rotated = None if cos is None else torch.empty(batch, kv_heads, 1, features, dtype=key.dtype, device=key.device)
 
@@ -184,8 +183,8 @@ def attention(
     partial = torch.empty(slots * features, dtype=torch.float32, device=key.device)
     stats = torch.empty(slots * 2, dtype=torch.float32, device=key.device)
 
-    tensors = query.contiguous(), key, value, _shared(mask), _shared(here), new_key, new_value
-    tensors += _shared(cos), _shared(sin), out, rotated, partial, stats
+    inputs = (query.contiguous(), key, value, _shared(mask), _shared(here), new_key, new_value)
+    tensors = (*inputs, _shared(cos), _shared(sin), out, rotated, partial, stats)
     strides = *key.stride()[:3], *value.stride()[:3], *([0] * 4 if mask is None else _broadcast_strides(mask))
     angle_batch = features if cos is not None and not (isinstance(cos.shape[0], int) and cos.shape[0] == 1) else 0
     layout = angle_batch, kv_heads, heads // kv_heads, queries, features, scale, _mask_kind(mask)

@@ -13,6 +13,10 @@ def launchable(kernel: Any) -> Any:
     return torch.library.wrap_triton(kernel) if isinstance(kernel, triton.JITFunction) else kernel
 
 
+def contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
 def ceil_div(size: Any, step: Any) -> Any:
     return (size + step - 1) // step
 

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from aitune_kernels.ops.launch import ceil_div, launchable, one_if_at_least
+from aitune_kernels.ops.launch import ceil_div, contiguous, launchable, one_if_at_least
 
 MAX_WEIGHTS = 3  # for Q, K and V
 
@@ -212,7 +212,7 @@ def linear(
     `Tile` after another, by rising `min_rows`.
     """
     features, dtype = x.shape[-1], weights[0].dtype
-    x, gain, shift, residual = (t if t is None else t.contiguous() for t in (x, gain, shift, residual))  # type: ignore[assignment]
+    x, gain, shift, residual = x.contiguous(), contiguous(gain), contiguous(shift), contiguous(residual)
     rows = x.numel() // features
     widths = [weight.shape[1 if transposed else 0] for weight in (weights[:1] if gated else weights)]
     results = [torch.empty(rows, width, dtype=dtype, device=x.device) for width in widths]
