@@ -5,11 +5,14 @@ import collections
 import pytest
 import torch
 import transformers as hf
-from generators import build
+from generators import build, prompts
 from torch import nn
 
+import aitune.torch as ait
+from aitune.plugin import export_graph
 from aitune_kernels.matmuls import is_bound_by_weights
 from aitune_transformers.step import DecodeStep
+from support import ExportedProgram, forced, served, trials
 
 pytest.importorskip("triton")
 
@@ -99,6 +102,28 @@ def test_casts_and_the_functional_spelling_of_operators_are_looked_through(devic
     rewrite(program)
     assert kernels(program) == LLAMA
     assert_same(program, DecodeStep(model), step_inputs(model, 2, 20), limit=1e-2)
+
+
+class Rewritten(ExportedProgram):
+    def build(self, module, graph_spec, data, device, cache_dir):
+        super().build(module, graph_spec, data, device, cache_dir)
+        program = export_graph(module, graph_spec, data).program.run_decompositions({})
+        rewrite(program)
+        self.program, self.kernels = program.module(check_guards=False), kernels(program)
+        return self
+
+    def report_notes(self):
+        return [f"{count} times {name}" for name, count in self.kernels.items()]
+
+
+def test_an_encoder_decoders_step_passes_tuning_and_gives_the_same_tokens(device):
+    model = build("bart", device)
+    fast = ait.Module(model, strategy=forced(Rewritten()))
+    report = ait.tune(lambda **batch: fast.generate(**batch, max_new_tokens=3), prompts(model, 5, 7), batch_sizes=[2])
+    assert {"2 times attention 2 entry", "2 times attention 2"} <= set(trials(fast)["ExportedProgram"].notes), report
+    batch, options = prompts(model, 9, 4), {"max_new_tokens": 4, "min_new_tokens": 4}
+    assert torch.equal(fast.generate(**batch, **options), model.generate(**batch, **options))
+    assert served(fast)[0] > 0
 
 
 class Layers(nn.Module):
