@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from aitune_backend_inductor.causes import with_cause
+from aitune_backend_inductor.toolchain import compiler_settings
 
 Flat = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 
@@ -34,7 +35,7 @@ def compiling(options: dict[str, Any]) -> Iterator[None]:
 
     # After a graph break, the model's own code objects are compiled, and every candidate counts towards their limit.
     limits = {"recompile_limit": _MANY_RECOMPILES, "accumulated_recompile_limit": _MANY_RECOMPILES}
-    with torch._dynamo.config.patch(limits), torch._inductor.config.patch(options):
+    with torch._dynamo.config.patch(limits), torch._inductor.config.patch(compiler_settings() | options):
         yield
 
 
@@ -80,6 +81,17 @@ def compile_package(program: torch.export.ExportedProgram, path: Path, options: 
     import torch._inductor
 
     torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
+
+
+def set_positional_inputs(program: torch.export.ExportedProgram, example: tuple[torch.Tensor, ...]) -> None:
+    """Tell a program whose signature has gained inputs how it is now called."""
+    from torch.utils._pytree import tree_structure
+
+    call = program.module_call_graph[0].signature
+    assert call is not None
+    call.in_spec, call.forward_arg_names = tree_structure((example, {})), None
+    program._guards_code = []  # they name the old inputs, and `ShapeGuard` does their work
+    program.example_inputs = example, {}
 
 
 def open_package(path: Path, device: torch.device) -> Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]:
@@ -139,6 +151,37 @@ def reduce_rows_in_registers() -> None:
             return bool(fits or InductorChoices.should_use_persistent_reduction(features, cooperative_reduction))
 
     V.set_choices_handler(WholeRows())
+
+
+def cache_triton_analysis() -> None:
+    """Torch translates a Triton kernel four times for each launch, to see what it writes: a minute for 16 layers.
+
+    It lasts, so call it in a job only.
+    """
+    import sympy
+    from torch._higher_order_ops import triton_kernel_wrap
+    from torch._inductor.ir import TensorBox
+
+    def kind(value: Any) -> str:
+        if isinstance(value, (torch.Tensor, TensorBox)):
+            return f"{type(value).__name__} of {value.dtype}"
+        return "size" if isinstance(value, (torch.SymInt, sympy.Expr)) else repr(value)
+
+    def cached(analyse: Callable[..., Any]) -> Callable[..., Any]:
+        known: dict[Any, Any] = {}
+
+        def lookup(kernel: Any, arguments: dict[str, Any], descriptors: Any) -> Any:
+            tiles = [config.kwargs for config in getattr(kernel, "configs", ())]
+            key = id(kernel.fn), repr((tiles, descriptors, {name: kind(value) for name, value in arguments.items()}))
+            if key not in known:
+                known[key] = analyse(kernel, arguments, descriptors)
+            return known[key]
+
+        return lookup
+
+    for name in ("identify_mutated_tensors", "identify_accessed_tensors"):  # in torch 2.11, and in 2.13
+        if hasattr(triton_kernel_wrap, name):
+            setattr(triton_kernel_wrap, name, cached(getattr(triton_kernel_wrap, name)))
 
 
 def allow_fused_convolutions() -> None:
