@@ -64,3 +64,10 @@ def register():
 def warned(caplog):
     """Returns the warnings that AITune has logged so far, as one text."""
     return lambda: "\n".join(r.getMessage() for r in caplog.records if r.name == "aitune" and r.levelname == "WARNING")
+
+
+@pytest.fixture(autouse=True)
+def idle_host(request, monkeypatch):
+    """The tests' own processes fill the cores, which would keep every search out of the cache."""
+    if not request.node.get_closest_marker("busy_host"):
+        monkeypatch.setattr("aitune._search.load._waited_seconds", dict)

@@ -85,7 +85,7 @@ def test_first_wins_takes_the_first_that_builds_is_correct_and_is_faster(clock, 
 def test_when_nothing_qualifies_the_original_stays_with_a_warning(cls, clock, field, warned):
     fast = run(clock, cls([field[2], Broken()], profiling_config=clock.config()))
     assert cost_of(clock, fast, 1) == 11 and "falls back to eager" in warned()
-    assert ait.stats(fast) == {"tuned": 0, "fallback": 2, "reasons": {"nothing beat the original": 2}}
+    assert ait.stats(fast) == {"tuned": 0, "checked": 0, "fallback": 2, "reasons": {"nothing beat the original": 2}}
 
 
 @pytest.mark.parametrize(("ms", "percent", "selected"), [(9.95, 1.0, False), (9.8, 1.0, True), (9.8, 5.0, False)])

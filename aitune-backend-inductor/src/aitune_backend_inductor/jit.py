@@ -60,18 +60,27 @@ class TorchInductorJitBackendConfig:
     freezing: bool = False
 
 
-def _own_entry(module: torch.nn.Module) -> types.FunctionType:
-    """A function that calls `module`, with a code object of its own: Dynamo keeps and limits compilations by code."""
+def _own_entry(_aitune_module: torch.nn.Module) -> types.FunctionType:
+    """A function that calls the module, with its own code object: Dynamo keeps and limits compilations by code."""
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             raise NotCoveredError("nothing was compiled for such a call")
-        return module.forward(*args, **kwargs)
+        return _aitune_module.forward(*args, **kwargs)
 
     code = entry.__code__.replace(co_name=f"entry_{next(_serial)}")
     # Its own globals too: Dynamo leaves compiled code in them, which would keep the weights alive.
     names = {"__name__": __name__, "__builtins__": __builtins__, "torch": torch, "NotCoveredError": NotCoveredError}
     return types.FunctionType(code, names, closure=entry.__closure__)
+
+
+def _guards_to_keep(guards: Sequence[Any]) -> list[bool]:
+    """The entry's guard on torch's settings would fail once a worker sets its number of threads.
+
+    Its modes are the same on every call. Not so those of a frame after a graph break, which keeps the guard.
+    """
+    is_entry = any(guard.name.startswith("_aitune_module") for guard in guards)
+    return [not (is_entry and guard.guard_type == "GLOBAL_STATE") for guard in guards]
 
 
 def _persistent(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -89,7 +98,7 @@ def _persistent(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class TorchInductorJitBackend(Backend):
-    """Compiles the module with `torch.compile`. A call that would need another compilation runs the original."""
+    """Compiles the module with `torch.compile`. A call that would need another compilation runs eager."""
 
     backend_id = "aitune.inductor_jit"
     calls_forward = guards_shapes = True
@@ -122,7 +131,8 @@ class TorchInductorJitBackend(Backend):
         if reason := self.why_unavailable(device):
             raise BackendUnavailableError(reason)
         config = self.config
-        options = {"freezing": config.freezing, **mode_options(config.mode), **(config.options or {})}
+        threads = {"cpp.dynamic_threads": True} if device.type == "cpu" else {}
+        options = {"freezing": config.freezing, **threads, **mode_options(config.mode), **(config.options or {})}
         replays = bool(options.pop("triton.cudagraphs", False)) and device.type == "cuda"
         self.shares_weights = not options["freezing"]
         entry = _own_entry(module)
@@ -130,6 +140,7 @@ class TorchInductorJitBackend(Backend):
         self._graph, self._compiled_for = graph, []
         self._run = self._runner(_persistent(never_compiling(entry)), device)
         with compiling(options), frozen_weights_owned_by(self):
+            options = {"guard_filter_fn": _guards_to_keep, **options}
             compiled = torch.compile(entry, fullgraph=config.fullgraph, dynamic=config.dynamic, options=options)
             compile_for = self._runner(compiled, device)
             for tensors in samples:

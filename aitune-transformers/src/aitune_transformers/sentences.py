@@ -9,6 +9,8 @@ from aitune.plugin import ModuleAdapter, Sample
 
 
 class SentenceAdapter(ModuleAdapter):
+    batch_size = 32
+
     def inference_function(self, wrapper: Any, batch: Sample) -> Callable[..., Any] | None:
         args, _ = batch
         if not (args and isinstance(args[0], list)):
@@ -18,6 +20,8 @@ class SentenceAdapter(ModuleAdapter):
 
 class RerankerAdapter(ModuleAdapter):
     """A `CrossEncoder`, which scores pairs of texts."""
+
+    batch_size = 32
 
     def takes_items(self, obj: Any) -> bool:
         return hasattr(obj, "predict")

@@ -128,6 +128,9 @@ class Backend(abc.ABC):
     def release_other_shapes(self, samples: Sequence[Sequence[torch.Tensor]]) -> None:  # noqa: B027, it is optional
         """Free what verifying made for shapes that it will not serve. `samples` are the inputs that it likely will."""
 
+    def warm_up(self, samples: Sequence[Sequence[torch.Tensor]]) -> None:  # noqa: B027, it is optional
+        """It was selected: get ready for calls like `samples` at other sizes, so that the first ones are not slow."""
+
     def report_notes(self) -> list[str]:
         """Facts about the built backend that belong in the report, such as the memory that it saves."""
         return []

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,8 +27,13 @@ from aitune._spec.tree import flatten, map_tensors, path_name
 _EXAMINED = 4
 
 
-def learn_tasks(module: torch.nn.Module, name: str, recording: Recording, declared: Declared) -> list[Task]:
-    """The module's graphs in the order first seen. Of more than `MAX_GRAPHS`, those that took longest."""
+def learn_tasks(
+    module: torch.nn.Module, name: str, recording: Recording, declared: Declared, may_split: bool = True
+) -> list[Task]:
+    """The module's graphs in the order first seen. Of more than `MAX_GRAPHS`, those that took longest.
+
+    Without `may_split`, calls that differ only in their batch size are always one graph.
+    """
     signatures = list(recording.signatures.values())
     known = {path for signature in signatures for path in signature.tree.paths()}
     for path in declared.keys() - known:
@@ -40,8 +46,23 @@ def learn_tasks(module: torch.nn.Module, name: str, recording: Recording, declar
     tasks: list[Task] = []
     for signature, calls, lifted in (groups[index] for index in sorted(by_time[:MAX_GRAPHS])):
         with inference(signature.autocast):
-            tasks.append(_learn(module, name, f"graph_{len(tasks)}", signature, calls, lifted, declared))
-    return tasks
+            learn = functools.partial(_learn, module, name, signature, lifted, declared)
+            task = learn(f"graph_{len(tasks)}", calls)
+            parts = _by_batch_size(task, calls, learn, len(tasks)) if may_split else []
+            tasks += parts or [task]
+    return tasks[:MAX_GRAPHS]
+
+
+def _by_batch_size(task: Task, calls: list[Call], learn: Callable[..., Task], first: int) -> list[Task]:
+    """A result with an item for each sample has a fixed structure, which exporting needs, only at one batch size."""
+    sizes = sorted({call.batch_size for call in calls})
+    if task.findings.skip_reason or task.spec.output_spec or len(sizes) < 2:
+        return []
+    parts = [
+        learn(f"graph_{first + index}", [call for call in calls if call.batch_size == size], fixed_batch=True)
+        for index, size in enumerate(sizes)
+    ]
+    return parts if all(part.spec.output_spec for part in parts) else []
 
 
 def _share(signature: CallSignature, calls: Sequence[Call]) -> float:
@@ -93,11 +114,12 @@ def _takes_tensor(module: torch.nn.Module, signature: CallSignature, calls: Sequ
 def _learn(
     module: torch.nn.Module,
     name: str,
-    graph_name: str,
     signature: CallSignature,
-    calls: list[Call],
     lifted: set[int],
     declared: Declared,
+    graph_name: str,
+    calls: list[Call],
+    fixed_batch: bool = False,
 ) -> Task:
     device, share = _device(module, calls), _share(signature, calls)
     spec = GraphSpec(
@@ -130,7 +152,7 @@ def _learn(
     seen = {(call.batch_size, shapes_of(tensors)) for call, tensors in zip(calls, samples, strict=True)}
     if share == 1 and not lifted:
         seen |= signature.shapes
-    for guess_batch in (True, False):
+    for guess_batch in (not fixed_batch, False):
         shapes, spec.axes = learn_axes(paths, sorted(seen), declared, guess_batch)
         specs = [
             TensorSpec(path, t.dtype, t.device, shape, path in numbers, _fill(t))
@@ -147,7 +169,7 @@ def _learn(
     try:
         findings = examine(module, spec, subsample(samples, _EXAMINED))
     except Exception as error:
-        findings = Findings(f"the original fails when a recorded call is repeated: {summary(error)}")
+        findings = Findings(f"eager fails when a recorded call is repeated: {summary(error)}")
     spec.output_spec = findings.output_spec
     return result(findings, samples)
 

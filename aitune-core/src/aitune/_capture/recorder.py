@@ -76,6 +76,7 @@ class Recorder:
         self.reached: dict[WrapperState, Reached] = {}
         self.example: ExampleCall | None = None
         self.batch_size = 1
+        self.call_seconds: dict[int, list[float]] = {}  # of each batch that was recorded, by its size
         self._device, self._lock = device, threading.RLock()
         self._running: set[tuple[int, WrapperState]] = set()
         self._results: list[Any] = []
@@ -156,7 +157,8 @@ class Recorder:
             for self.batch_size in sizes:
                 end = time.monotonic() + seconds / len(sizes)
                 for call in itertools.islice(batches.calls(self.batch_size), limit):
-                    self._call(func, call)
+                    seconds_taken = timed(self._call, func, call, clock=time.monotonic)[1]
+                    self.call_seconds.setdefault(self.batch_size, []).append(seconds_taken)
                     if limit is None and time.monotonic() > end:
                         break
 

@@ -6,6 +6,8 @@ import contextlib
 import functools
 import itertools
 import logging
+import math
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -50,7 +52,14 @@ class Probe:
 class Reference:
     """Everything that a candidate for one graph is checked against and timed on."""
 
-    def __init__(self, module: torch.nn.Module, graph: GraphSpec, data: Sequence[Sample], sizes: Sequence[int]) -> None:
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        graph: GraphSpec,
+        data: Sequence[Sample],
+        sizes: Sequence[int],
+        seconds: float = math.inf,
+    ) -> None:
         self._graph, self._eager = graph, graph.caller(module.forward)
         recorded = [graph.tensors(sample) for sample in data]
         recorded.sort(key=lambda tensors: sum(tensor.numel() for tensor in tensors))
@@ -61,10 +70,14 @@ class Reference:
         for size in sizes:
             if probe := self._at_batch_size(size):
                 self.by_batch_size[size] = probe
-        for tensors in subsample(recorded, MAX_RECORDED_PROBES):
-            self._add_recorded(tensors)
+        # A slow model gets fewer probes. Sizes that none stood for are checked by their first call.
+        deadline = time.monotonic() + seconds
+        for index, tensors in enumerate(subsample(recorded, MAX_RECORDED_PROBES)):
+            if index == 0 or time.monotonic() < deadline:
+                self._add_recorded(tensors)
         for edge in self._edges():
-            self._derive(recorded[-1], edge)
+            if time.monotonic() < deadline:
+                self._derive(recorded[-1], edge)
         self.noise = self._compare_with_fp32(module)
         self.volatile = frozenset(state.written())
         self._module = module

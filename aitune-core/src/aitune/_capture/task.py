@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -31,12 +32,13 @@ class Task:
     seconds: float = 0.0
     folder: Path = Path()
     cache_key: str = ""
+    probe_seconds: float = math.inf  # for eager's answers to probes beyond one of each batch size
 
     @functools.cached_property
     def reference(self) -> Reference:
         """Eager's answers. They take time and memory, so they are computed on first use."""
         with phase("reference", self.name, self.spec.name):
-            return Reference(self.module, self.spec, self.samples, self.batch_sizes)
+            return Reference(self.module, self.spec, self.samples, self.batch_sizes, self.probe_seconds)
 
     @property
     def buckets(self) -> list[Bucket]:

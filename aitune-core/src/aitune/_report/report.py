@@ -25,7 +25,9 @@ class GraphReport:
     """One graph's candidates. `reason` says why eager serves, if it does.
 
     `batch_size` and `latency_ms` are the operating point, for a strategy that chooses one.
-    `cached` means that the plans come from an earlier run.
+    `cached` means that the plans come from an earlier run, and `busy_host` that other processes disturbed the timings.
+    `tuned_in_parts` means that modules inside this one are tuned in its place. A dry run lists its
+    candidates in `planned`.
     """
 
     name: str
@@ -37,6 +39,9 @@ class GraphReport:
     batch_size: int | None = None
     latency_ms: float | None = None
     cached: bool = False
+    busy_host: bool = False
+    tuned_in_parts: bool = False
+    planned: list[str] = attrs.Factory(list)
 
     @property
     def selected(self) -> list[Trial]:
@@ -72,7 +77,9 @@ class TuningReport:
 
     `status` is "running", "finished" or "failed", and `failure` holds the exception that ended a failed run.
     `end_to_end_error` compares the tuned function's result with eager's, where that is numeric.
-    `phases` has the seconds spent before any candidate: recording calls, and running eager.
+    `phases` has the seconds spent on no one candidate, such as on recording calls.
+    `speedup` is that of the user's whole call on batches of `speedup_batch_size`, or None if that was not timed.
+    `needed_budget_s` is an estimate, given when the time budget ended the run with nothing tuned.
     """
 
     run_id: str = ""
@@ -84,6 +91,10 @@ class TuningReport:
     modules: list[ModuleReport] = attrs.Factory(list)
     end_to_end_error: float | None = None
     phases: dict[str, float] = attrs.Factory(dict)
+    speedup: float | None = None
+    speedup_batch_size: int | None = None
+    speedup_is_reliable: bool = True
+    needed_budget_s: float | None = None
 
     def graphs(self) -> Iterator[tuple[ModuleReport, GraphReport]]:
         return ((module, graph) for module in self.modules for graph in module.graphs)
@@ -132,5 +143,6 @@ def joined(reports: Sequence[TuningReport]) -> TuningReport:
         modules=[module for report in reports for module in report.modules],
         seconds=sum(report.seconds for report in reports),
         end_to_end_error=None,
+        speedup=None,
         phases={name: sum(other.phases.get(name, 0.0) for other in reports) for r in reports for name in r.phases},
     )

@@ -1,4 +1,4 @@
-"""`ModuleAdapter`: what a plugin knows about a signature of models."""
+"""`ModuleAdapter`: what a plugin knows about a family of models."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ class ModuleAdapter:
     """What that method repeats. It holds the module, and no weights of its own."""
     step_name: str = "step"
     """What reports call the step, after the module's name."""
+    batch_size: int | None = None
+    """How many samples its library puts in a batch by default. `ait.optimize` times that size too."""
 
     def inference_function(self, wrapper: torch.nn.Module, batch: Sample) -> Callable[..., Any] | None:
         """What `ait.optimize` calls with batches like this one if the user names nothing. None: the wrapper."""

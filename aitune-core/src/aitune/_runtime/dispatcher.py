@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -96,7 +97,8 @@ class Dispatcher:
         if len(self._runners) >= MAX_ENTRIES:
             self._runners.clear()
         audits = self._audits[plan, plan.bucket_for(shapes)]
-        return self._runners.setdefault(key, GuardedRunner(self.module, variant, shapes, contiguous, audits))
+        runner = GuardedRunner(self.module, variant, shapes, contiguous, audits, self.stats)
+        return self._runners.setdefault(key, runner)
 
     def _admit(self, key: Any, args: Args, kwargs: Kwargs) -> Serve | Fallback:
         found = self._shortcut(kwargs) or self.find_runner(args, kwargs)
@@ -134,9 +136,26 @@ class Dispatcher:
         return [index for source in self._binder.sources(args, kwargs).values() for index in spans[source]]
 
     def _fall_back(self, fallback: Fallback, args: Args, kwargs: Kwargs) -> Any:
+        if self._tuned_parts:
+            return self._call_parts(fallback, args, kwargs)
         if fallback is _UNCOVERED and self.stats.wants_detail(UNCOVERED):
             fallback = Fallback(UNCOVERED, self._contrast(self._binder.bind(args, kwargs)[0]))
         return run_eager(self.module, self.stats, fallback, args, kwargs)
+
+    @functools.cached_property
+    def _tuned_parts(self) -> list[Any]:
+        """The states of the tuned wrappers inside the module."""
+        states = (getattr(type(part), "_aitune_base", None) and part._aitune_state for part in self.module.modules())
+        return [state for state in states if state and state.is_tuned]  # type: ignore[union-attr]
+
+    def _call_parts(self, fallback: Fallback, args: Args, kwargs: Kwargs) -> Any:
+        """Parts count, warn and are strict for themselves, so only a call that reaches none is this one's fallback."""
+        before = sum(part.dispatcher.stats.calls for part in self._tuned_parts)
+        result = self.module.forward(*args, **kwargs)
+        if before == sum(part.dispatcher.stats.calls for part in self._tuned_parts):
+            self.stats.raise_if_strict(fallback)
+            self.stats.note(fallback)
+        return result
 
     def _contrast(self, arguments: dict[str, Any]) -> str:
         tensors, tree = flatten(arguments)
@@ -152,7 +171,7 @@ class Dispatcher:
         return f"it got {got}, and was tuned for {known}. Tune with such calls to cover them."
 
 
-def _describe(arguments: str, training: bool, autocast: Autocast, limit: int = 400) -> str:
+def _describe(arguments: str, training: bool, autocast: Autocast, limit: int = 160) -> str:
     text = f"({arguments})" if len(arguments) <= limit else f"({arguments[:limit]}...)"
     if training:
         text += " in training mode"

@@ -96,7 +96,8 @@ def required_wrappers(obj: Any) -> dict[tuple[str, str], WrapperState]:
 def stats(obj: Any) -> dict[str, Any]:
     """How the wrappers in `obj` served their calls since tuning or loading.
 
-    `tuned` calls came from a selected backend. `fallback` calls ran eager, and `reasons` counts why.
+    `tuned` calls came from a selected backend, and `checked` of them also ran eager, to compare.
+    `fallback` calls came from eager, and `reasons` counts why.
     """
     return summed([wrapped.dispatcher.stats for wrapped in required_wrappers(obj).values()])
 

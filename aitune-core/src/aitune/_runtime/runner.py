@@ -20,7 +20,7 @@ from aitune._base.torch_private import set_grad_enabled
 from aitune._runtime.audit import AuditSchedule
 from aitune._runtime.finite import Totals
 from aitune._runtime.plan import Code, Variant
-from aitune._runtime.stats import CHANGED, DRIFTED, FAILED, MISMATCH, NON_FINITE, REFUSED, Fallback
+from aitune._runtime.stats import CHANGED, DRIFTED, FAILED, MISMATCH, NON_FINITE, REFUSED, CallStats, Fallback
 from aitune._spec.compare import is_finite
 from aitune._spec.graph import Shapes
 from aitune.errors import CorrectnessCheckError, NotCoveredError
@@ -51,14 +51,20 @@ class GuardedRunner:
     """
 
     def __init__(
-        self, module: torch.nn.Module, variant: Variant, shapes: Shapes, contiguous: bool, audits: AuditSchedule
+        self,
+        module: torch.nn.Module,
+        variant: Variant,
+        shapes: Shapes,
+        contiguous: bool,
+        audits: AuditSchedule,
+        stats: CallStats,
     ) -> None:
         self.variant, self._module, self._shapes, self._contiguous = variant, module, shapes, contiguous
         self.epoch = variant.code.watch.epoch if variant.code and variant.code.watch else 0
         verified = contiguous and variant.is_verified(shapes) and not self.epoch
         self.state = State.TRUSTED if verified or variant.check.tolerance is None else State.UNCHECKED
         self.rejection: Fallback | None = None
-        self._audits, self._calls = audits, 0
+        self._audits, self._stats, self._calls = audits, stats, 0
         self._saw_change = self._has_masks = False
 
     def count_call(self) -> bool:
@@ -118,6 +124,7 @@ class GuardedRunner:
         )
         if fallback := fallback or self._check(state, expected, result):
             return expected, fallback
+        self._stats.checked += 1
         if is_audit:
             self._audits.note_cost(seconds, time.perf_counter() - start - seconds)
         return result, None

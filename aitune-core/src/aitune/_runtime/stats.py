@@ -39,10 +39,14 @@ class CallStats:
 
     def __init__(self, name: str, quiet: bool = False) -> None:
         self.name, self.quiet = name, quiet
-        self.tuned = 0
+        self.tuned = self.checked = 0
         self.reasons: collections.Counter[str] = collections.Counter()
         self.last_problem = ""
         self._warned: set[str] = set()
+
+    @property
+    def calls(self) -> int:
+        return self.tuned + sum(self.reasons.copy().values())
 
     def note(self, fallback: Fallback) -> None:
         self.reasons[fallback.reason] += 1
@@ -65,4 +69,5 @@ class CallStats:
 
 def summed(counts: Sequence[CallStats]) -> dict[str, Any]:
     reasons = sum((collections.Counter(dict(one.reasons)) for one in counts), collections.Counter[str]())
-    return {"tuned": sum(one.tuned for one in counts), "fallback": sum(reasons.values()), "reasons": dict(reasons)}
+    tuned, checked = sum(one.tuned for one in counts), sum(one.checked for one in counts)
+    return {"tuned": tuned, "checked": checked, "fallback": sum(reasons.values()), "reasons": dict(reasons)}

@@ -24,11 +24,21 @@ def take_over(cls: type, base: type, name: str) -> None:
     @functools.wraps(getattr(base, name))
     def method(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = DECLINED if torch.compiler.is_compiling() else _offer(wrapper, args, kwargs)
+        if result is not DECLINED:
+            return result
         # While it is intercepted, the base's method would offer the call to the adapter again.
-        return unintercepted(base, name)(wrapper, *args, **kwargs) if result is DECLINED else result
+        return unintercepted(base, name)(_eager_owner(wrapper), *args, **kwargs)
 
     if name not in vars(cls):
         setattr(cls, name, method)
+
+
+def _eager_owner(wrapper: Any) -> Any:
+    """The bare module, if the step has counted this call and the wrapper would only count each pass of it again."""
+    wrapped: WrapperState = wrapper._aitune_state
+    is_counted = wrapped.step and wrapped.step.dispatcher.plans and not current_scope()
+    is_plain = wrapper._aitune_forward is wrapper._aitune_own_forward and not wrapped.is_tuned
+    return wrapped.module if is_counted and is_plain else wrapper
 
 
 def _offer(wrapper: Any, args: Args, kwargs: Kwargs) -> Any:

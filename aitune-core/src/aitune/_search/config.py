@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 
 @attrs.frozen
 class SearchConfig:
-    """`deadline` is on `time.monotonic`'s clock. `rewrite` is applied to every candidate."""
+    """`deadline` is on `time.monotonic`'s clock. `rewrite` is applied to every candidate.
+
+    A candidate that is under way at the deadline may go on for `grace_s`.
+    """
 
     tolerance: float | None = None
     metric: Metric | None = None
@@ -34,6 +37,7 @@ class SearchConfig:
     validate_performance: bool = True
     min_speedup: float = 1.01
     profiling: ProfilingConfig = attrs.Factory(ProfilingConfig)
+    grace_s: float = math.inf
 
     def seconds_left(self) -> float:
         return self.deadline - time.monotonic()

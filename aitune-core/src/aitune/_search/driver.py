@@ -12,11 +12,13 @@ import attrs
 
 from aitune._backend.recipe import Recipe
 from aitune._base.events import announced
-from aitune._base.text import printable, summary
+from aitune._base.text import summary
 from aitune._capture.reference import Reference
 from aitune._runtime.plan import Plan
 from aitune._runtime.scope import diverted
+from aitune._search.candidates import recipes_for
 from aitune._search.config import Policy
+from aitune._search.explain import DRY_RUN
 from aitune._search.options import Options
 from aitune._search.search import NOTHING_CORRECT, Search
 from aitune._spec.calls import inference
@@ -65,10 +67,11 @@ class Driver:
                     report.reason = task.findings.skip_reason
                 elif self.options.dry_run:
                     policy.dry_run(task)
-                    report.reason = "this is a dry run"
+                    recipes, _ = recipes_for(task, search.config, policy.backends)
+                    report.reason, report.planned = DRY_RUN, [str(recipe.stack().describe()) for recipe in recipes]
                     return Plan(task.spec, reason=report.reason)
                 elif search.config.seconds_left() <= 0:
-                    report.reason = "time_budget_s was spent before its turn"
+                    report.reason, search.needed_s = "time_budget_s was spent before its turn", 1.0
                 else:
                     plan = self._search(search, policy)
                 has_failed = task.findings.skip_reason or report.reason == NOTHING_CORRECT
@@ -78,8 +81,6 @@ class Driver:
                 report.reason = summary(error)
                 if policy.raises_on_failure or not self.options.ignore_failing_modules:
                     raise
-        if report.reason:
-            logger.warning(printable(f"{task.name} {task.spec.name} falls back to eager: {report.reason.rstrip('.')}."))
         return plan or Plan(task.spec, reason=report.reason)
 
     def _search(self, search: Search, policy: Policy) -> Plan:

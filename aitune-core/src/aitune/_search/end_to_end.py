@@ -1,34 +1,27 @@
-"""Checking whole calls: a fast step need not make a fast loop, and errors add up over a pipeline."""
+"""Checking a method that loops over a step, since a fast step need not make a fast loop."""
 
 from __future__ import annotations
 
-import logging
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
-import torch
 
 from aitune._base.host import release_memory
-from aitune._base.text import printable, summary
-from aitune._capture.recorder import ExampleCall, copied, numbers_in
+from aitune._base.text import summary
 from aitune._capture.task import Task
 from aitune._report.trial import Status, Trial
 from aitune._runtime.adapter import EndToEndCase
 from aitune._runtime.dispatcher import Dispatcher
 from aitune._runtime.plan import Plan, single_variant_plan
 from aitune._runtime.step import TunedStep
-from aitune._runtime.wrapper_state import WrapperState
 from aitune._search.evaluator import Evaluator
 from aitune._search.search import Search
 from aitune._search.timing import MAX_SECONDS, gain
 from aitune._spec.bucket import Bucket
-from aitune._spec.calls import autocast_state, inference
-from aitune._spec.state import preserved_state
+from aitune._spec.calls import inference
 from aitune.errors import NotCoveredError
-
-logger = logging.getLogger("aitune")
 
 
 @attrs.frozen
@@ -57,7 +50,6 @@ def check_method(
     if not lost or len(lost) < len(buckets):
         return attrs.evolve(plan, variants={**plan.variants, **dict.fromkeys(lost)}), errors
     reason = search.report.reason = "; ".join(outcome.text for outcome in outcomes.values())
-    logger.warning(printable(f"{search.task.name} falls back to eager: {reason}."))
     return Plan(plan.spec, reason=reason), errors
 
 
@@ -78,8 +70,8 @@ def _outcome(evaluator: Evaluator, task: Task, plan: Plan, bucket: Bucket, cases
         except Exception as failure:
             return _Outcome("failed", f"a whole call failed at batch {size}: {summary(failure)}")
         if speedup * noise < 1:
-            return _Outcome("slower", f"a whole call is slower than the original's at batch {size}")
-        return _Outcome(text=f"a whole call runs at {speedup:.2f}x the original's speed at batch {size}", error=error)
+            return _Outcome("slower", f"a whole call is slower than eager's at batch {size}")
+        return _Outcome(text=f"a whole call runs at {speedup:.2f}x eager's speed at batch {size}", error=error)
     return _Outcome()
 
 
@@ -95,22 +87,3 @@ def _amended(trial: Trial, outcomes: dict[int, _Outcome]) -> Trial:
         reason="; ".join(outcome.text for outcome in lost.values()) or trial.reason,
         **lists,
     )
-
-
-def pipeline_error(
-    evaluator: Evaluator, func: Callable[..., Any], example: ExampleCall, wrappers: Collection[WrapperState]
-) -> float | None:
-    """Run `func` once on the installed plans, and compare with what it gave while it was recorded."""
-    if not (expected := example.numbers):
-        return None
-    owners = [getattr(func, "__self__", func), *(wrapped.module for wrapped in wrappers)]
-    args, kwargs = copied(example.call)
-    try:
-        with preserved_state(m for m in owners if isinstance(m, torch.nn.Module)), inference(autocast_state()):
-            error = evaluator.whole_call_error(lambda: expected, lambda: numbers_in(func(*args, **kwargs)))
-    except Exception as failure:
-        logger.info("No end-to-end error: %s", summary(failure))
-        return None
-    # Through an old reference, the function has only met eager again.
-    reached = any(wrapped.dispatcher.stats.tuned or wrapped.dispatcher.stats.reasons for wrapped in wrappers)
-    return error if reached else None

@@ -20,6 +20,7 @@ from aitune._capture.task import Task
 from aitune._runtime.dispatcher import Dispatcher
 from aitune._runtime.plan import UNCHECKED, CheckResult, Variant, single_variant_plan
 from aitune._search.config import SearchConfig
+from aitune._search.load import LoadMeter
 from aitune._search.timing import Timings, alone_on, time_in_turns
 from aitune._spec.bucket import Bucket
 from aitune._spec.compare import Tolerance, floating_error, is_finite, relative_error, tensor_error
@@ -86,8 +87,15 @@ class Evaluator:
         return Measurement(timings["own"], timings.get("eager"), timings.get("rival"))
 
     def time(self, calls: Sequence[Call]) -> list[Timings]:
+        config = self.config
+        # Half of the grace, since whatever is still running at its end is stopped.
+        limits = config.deadline, config.deadline + config.grace_s / 2
         with alone_on(self.device):
-            return time_in_turns(calls, self.config.profiling, self.device, self.config.deadline)
+            load = LoadMeter()
+            timings = time_in_turns(calls, config.profiling, self.device, *limits)
+            if len(calls) > 1 and load.was_busy() and config.seconds_left() > 0:
+                timings = time_in_turns(calls, config.profiling, self.device, *limits, is_busy=True)
+        return timings
 
     def whole_call_error(self, eager: Call, tuned: Call) -> float:
         """Tuned code goes first, so that a call that it refuses costs no eager run."""

@@ -19,6 +19,8 @@ from aitune._spec.compare import Metric
 
 # Enough for two rounds of compile jobs on a mid-sized model.
 DEFAULT_TIME_BUDGET_S = 300.0
+# So that a run ends within a fifth of its budget. Less than a second would only catch imports.
+_GRACE_SHARE, _LEAST_GRACE_S = 0.15, 1.0
 
 
 def checked_count(name: str, value: Any, least: int = 1) -> int:
@@ -106,5 +108,6 @@ class Options:
 
     def start(self) -> SearchConfig:
         """The configuration of a run that starts now."""
-        deadline = time.monotonic() + (self.time_budget_s or math.inf)
-        return SearchConfig(self.tolerance, self.metric, deadline, self.build_timeout_s, self.batch_sizes is not None)
+        budget, sizes_given = self.time_budget_s or math.inf, self.batch_sizes is not None
+        deadline, grace = time.monotonic() + budget, max(_GRACE_SHARE * budget, _LEAST_GRACE_S)
+        return SearchConfig(self.tolerance, self.metric, deadline, self.build_timeout_s, sizes_given, grace_s=grace)

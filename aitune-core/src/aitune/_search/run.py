@@ -12,6 +12,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import attrs
 import torch
 
 from aitune._backend.job_pool import capacity
@@ -34,10 +35,12 @@ from aitune._runtime.scope import diverted
 from aitune._runtime.wrapper_state import WrapperState
 from aitune._search.config import Policy
 from aitune._search.driver import Driver, Follow
-from aitune._search.end_to_end import check_method, pipeline_error
-from aitune._search.evaluator import Evaluator
+from aitune._search.end_to_end import check_method
+from aitune._search.explain import needed_budget_s, warn_of_fallbacks
 from aitune._search.options import Options
 from aitune._search.search import Search
+from aitune._search.warm_up import warm_up
+from aitune._search.whole_call import WholeCallCheck, withdrawn
 from aitune._spec.state import ModuleState, preserved_randomness
 from aitune.errors import TuningError
 
@@ -47,6 +50,12 @@ Searches = Mapping[WrapperState, list[Search]]
 
 # Without a limit on batches, a large dataset is read for this long. Ranges reach beyond the samples anyway.
 _RECORD_SECONDS, _RECORD_SHARE = 15.0, 0.1
+# Every candidate runs the probes again.
+_PROBE_SHARE = 0.05
+# One call to compare answers and two to time, within this share of the budget.
+_WHOLE_CALLS, _WHOLE_CALL_SHARE = 3, 0.2
+# Enough for every class of sizes of a text encoder on a small CPU.
+_WARM_UP_SECONDS = 15.0
 # Output capture is process-wide, and two runs would spoil each other's timings.
 _one_run_at_a_time = threading.RLock()
 
@@ -65,6 +74,7 @@ def run_tuning(
             with installing(run.plans_by_wrapper(), run.report):
                 if func:
                     run.check_whole_call(func)
+        run.explain_fallbacks()
     return run.report
 
 
@@ -80,6 +90,8 @@ class Run:
         self.recorders: list[Recorder] = []
         self._policies: dict[Search, Policy] = {}
         self._plans: dict[Search, Plan] = {}
+        self._last_moment = self.config.deadline + self.config.grace_s
+        self._batches: Batches | None = None
 
     def record(self, func: Callable[..., Any], batches: Batches, intercept: Sequence[WrapperState] = ()) -> Searches:
         """Call `func` on the batches, and learn the wrappers that it is the first to reach."""
@@ -89,11 +101,25 @@ class Run:
         sizes = options.batch_sizes or batches.default_sizes()
         with preserved_randomness(), phase("record", spent=self.report.phases):
             recorder.run(func, batches, sizes, options.max_num_batches_per_batch_size, seconds, intercept)
+        if self._batches is None:
+            self._batches = batches
+            self._keep_time_for_whole_call()
         searches = self.learn({w: r.recording for w, r in recorder.reached.items() if w not in self.searches})
         for wrapped, reached in recorder.reached.items():
             if any(search.task.findings.stateful for search in self.searches[wrapped]):
                 reached.state.restore(attributes=True)
         return searches
+
+    @property
+    def _usual_size(self) -> int:
+        """The batch size of the user's own calls, as far as the options and the dataset show it."""
+        own_size = self._batches.own_size if self._batches else None
+        return max(self.options.batch_sizes or [own_size or 1])
+
+    def _keep_time_for_whole_call(self) -> None:
+        call_s = min(self.recorders[0].call_seconds.get(self._usual_size, [0.0]))
+        kept = min(_WHOLE_CALLS * call_s, _WHOLE_CALL_SHARE * max(0.0, self.config.seconds_left()))
+        self.config = attrs.evolve(self.config, deadline=self.config.deadline - kept)
 
     def learn(self, recordings: Mapping[WrapperState, Recording]) -> Searches:
         """A search for each graph of each module, entered in the report."""
@@ -116,26 +142,37 @@ class Run:
         state = ModuleState(wrapped.module)
         try:
             with diverted(), phase("reference", wrapped.name, spent=self.report.phases):
-                tasks = learn_tasks(wrapped.module, wrapped.name, recording, wrapped.declared)
+                # A list of strategies was written for a certain number of graphs.
+                may_split = wrapped.strategies is None
+                tasks = learn_tasks(wrapped.module, wrapped.name, recording, wrapped.declared, may_split)
         finally:
             state.restore()
         if any(task.findings.stateful for task in tasks):
             state.restore(attributes=True)
         if recording.dropped or len(tasks) == MAX_GRAPHS:
             logger.warning(printable(f"{wrapped.name} gets many kinds of call; at most {MAX_GRAPHS} are tuned."))
-        return tasks
+        seconds = _PROBE_SHARE * (self.options.time_budget_s or math.inf)
+        return [attrs.evolve(task, probe_seconds=seconds) for task in tasks]
 
     def search(self, searches: Searches, groups: Sequence[list[Search]] = (), follow: Follow | None = None) -> None:
         """Find their plans. Where they come in `groups`, `follow` may give each the plan of its group's first."""
         groups = groups or [[search] for own in searches.values() for search in own]
         self._plans |= Driver(self.options, self._policies).find_plans(groups, follow)
         if folders := {search.task.folder for search in self._plans if search.task.folder.name}:
-            store.trim(
-                int(config.cache_max_gb * 1e9), self.options.cache_dir, spared=folders
-            )  # once: it walks the cache
+            # Once for all graphs, since it walks the cache.
+            store.trim(int(config.cache_max_gb * 1e9), self.options.cache_dir, spared=folders)
         for wrapped, own in searches.items():
             if wrapped.is_step and wrapped.adapter and own:
                 self._check_method(own, wrapped.adapter.end_to_end_cases())
+            else:
+                self._warm_up(own)
+
+    def _warm_up(self, searches: list[Search]) -> None:
+        for search in searches:
+            if self._plans[search].live_variants():
+                seconds = min(_WARM_UP_SECONDS, max(0.0, self.config.seconds_left()) / 2)
+                with diverted(), phase("warm_up", search.task.name, spent=self.report.phases):
+                    warm_up(search.task, self._plans[search], time.monotonic() + seconds)
 
     def _check_method(self, searches: list[Search], cases: Sequence[EndToEndCase]) -> None:
         errors: list[float] = []
@@ -153,15 +190,40 @@ class Run:
         return [w for w, plans in self.plans_by_wrapper().items() if any(plan.live_variants() for plan in plans)]
 
     def check_whole_call(self, func: Callable[..., Any]) -> None:
-        example, report = self.recorders[-1].example, self.report
-        errors = [trial.error for _, graph in report.graphs() for trial in graph.selected]
-        if example is None or not errors or None in errors or report.end_to_end_error is not None:
+        """Compare and time it on the installed plans. If it is slower for them, eager serves instead."""
+        report, winners, size = self.report, self.winners(), self._usual_size
+        if not winners:
+            report.speedup = 1.0
             return
-        if example.numbers is None:
-            report.end_to_end_error = max(error or 0.0 for error in errors)
-        else:
-            evaluator = Evaluator(self.config, torch.device(report.host["device"]))
-            report.end_to_end_error = pipeline_error(evaluator, func, example, self.searches)
+        configs = [search.config for wrapped in winners for search in self.searches[wrapped]]
+        recorded = self.recorders[0].call_seconds.get(size, [])
+        check = WholeCallCheck(func, list(self.searches), torch.device(report.host["device"]), self._last_moment)
+        with phase("whole_call", spent=report.phases):
+            if report.end_to_end_error is None:
+                report.end_to_end_error = check.error(self.recorders[-1].example, report)
+            if self._batches is None or not all(config.validate_performance for config in configs):
+                return
+            timing = check.time(self._batches, size, recorded, self.options.device)
+        if timing is None:
+            return
+        report.speedup, report.speedup_batch_size, report.speedup_is_reliable = timing.speedup, size, timing.is_reliable
+        if timing.loses(min(config.min_speedup for config in configs)):
+            self._withdraw(winners, f"the whole call ran at {timing.speedup:.2f}x eager's speed with the fastest code")
+            report.speedup, report.end_to_end_error = 1.0, None
+
+    def _withdraw(self, winners: list[WrapperState], reason: str) -> None:
+        for wrapped in winners:
+            for search in self.searches[wrapped]:
+                if self._plans[search].live_variants():
+                    self._plans[search] = withdrawn(search, self._plans[search], reason)
+            wrapped.install(self.plans_by_wrapper()[wrapped], self.report)
+
+    def explain_fallbacks(self) -> None:
+        winners = self.winners()
+        warn_of_fallbacks(self.searches, winners)
+        if not winners and not self.options.dry_run:
+            searches = [search for own in self.searches.values() for search in own]
+            self.report.needed_budget_s = needed_budget_s(searches, self.options.time_budget_s, self.report.phases)
 
 
 def _strategies(wrapped: WrapperState, tasks: Sequence[Task]) -> Sequence[Any]:

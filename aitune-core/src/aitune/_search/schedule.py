@@ -56,6 +56,8 @@ def _prepared(search: Search, recipes: Sequence[Recipe], ahead: bool) -> Iterato
         is_open = progress.stage is not Stage.ENDED and not progress.trial.seconds.get("compile")
         if is_open and (reason := _why_pruned(search, recipe, recipes[:index])):
             search.end(recipe, "skipped", reason)
+        elif is_open and not _has_time(search, recipe):
+            search.skip_for_time(recipe)
         elif progress.stage is Stage.WAITING:
             run_compile_jobs(search, recipe, recipes if ahead else None)
         yield recipe
@@ -97,7 +99,13 @@ def _start_due(pool: JobPool, search: Search, recipes: Sequence[Recipe], has_roo
         earlier = recipes[:index]
         is_needed = all(search.progress[other].stage is Stage.ENDED for other in _same_group(recipe, earlier))
         is_waiting = search.progress[recipe].stage is Stage.WAITING
-        if is_needed and is_waiting and has_room() and not _why_pruned(search, recipe, earlier):
+        if (
+            is_needed
+            and is_waiting
+            and has_room()
+            and _has_time(search, recipe)
+            and not _why_pruned(search, recipe, earlier)
+        ):
             started += _start(pool, search, recipe)
     return started
 
@@ -129,6 +137,8 @@ def _why_pruned(search: Search, recipe: Recipe, earlier: Sequence[Recipe]) -> st
     forgiven = 1 if any(progress[other].stage is Stage.CORRECT for other in alike) else 0
     if len(inaccurate) > forgiven:
         return f"its precision was too low for {progress[inaccurate[0]].trial.candidate}"
-    if search.config.seconds_left() <= recipe.min_seconds:
-        return "too little of time_budget_s is left"
     return ""
+
+
+def _has_time(search: Search, recipe: Recipe) -> bool:
+    return search.config.seconds_left() > recipe.min_seconds

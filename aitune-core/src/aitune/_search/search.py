@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import math
 import shutil
 import statistics
 import traceback
@@ -34,6 +33,7 @@ from aitune._runtime.plan import Plan, Variant
 from aitune._search.candidates import recipes_for
 from aitune._search.config import SearchConfig
 from aitune._search.evaluator import Evaluator, Measurement
+from aitune._search.load import LoadMeter
 from aitune._search.memory import MemoryMeter
 from aitune._search.phases import held_to, time_limit
 from aitune._search.progress import Progress, Stage, status_after
@@ -57,6 +57,7 @@ class Search:
         self.progress: dict[Recipe, Progress] = {}
         self.best: dict[int, Recipe] = {}  # by batch size, of those that are being compared
         self.upcoming: Sequence[Upcoming] = ()
+        self.needed_s = 0.0  # the least that a candidate which the budget stopped would have taken
         self._declined: list[Trial] = []
         self._early: tuple[Sequence[Backend] | None, list[Recipe]] | None = None
         self._resources = contextlib.ExitStack()
@@ -124,12 +125,27 @@ class Search:
         self.progress[recipe].error = error
         if isinstance(error, CorrectnessCheckError):
             self.update(recipe, error=error.error)
+        elif isinstance(error, TimeoutError) and "build_timeout_s" not in str(error):
+            self.needed_s = max(self.needed_s, recipe.min_seconds, self.progress[recipe].trial.build_seconds, 1.0)
         self.end(recipe, *status_after(error))
 
+    def skip_for_time(self, recipe: Recipe) -> None:
+        self.needed_s = self.needed_s or max(recipe.min_seconds, 1.0)
+        self.end(recipe, "skipped", "too little of time_budget_s is left")
+
+    @property
+    def is_cut_short(self) -> bool:
+        return bool(self.needed_s) or any(trial.status == "timed out" for trial in self.report.trials)
+
     @contextlib.contextmanager
-    def _phase(self, recipe: Recipe, name: str, budget_s: float | None = None) -> Iterator[None]:
-        """Its output goes to the log, and its failure costs only this candidate. `budget_s` turns time limits on."""
-        limits = {"the time budget": budget_s, "build_timeout_s": self.config.build_timeout_s} if budget_s else {}
+    def _phase(self, recipe: Recipe, name: str) -> Iterator[None]:
+        """Its output goes to the log, and its failure costs only this candidate."""
+        config = self.config
+        # An export that outlasts the budget would leave its job no time, so it gets no grace.
+        limits: dict[str, float | None] = {
+            "the time budget": config.seconds_left() + (0.0 if name == "prepare" else config.grace_s),
+            "build_timeout_s": config.build_timeout_s if name in ("prepare", "build") else None,
+        }
         progress = self.progress[recipe]
         log = progress.folder / "build.log"
         self.update(recipe, log_file=str(log))
@@ -157,8 +173,7 @@ class Search:
         elif not backend.runs_module and (child := hooked_child(task.module)):
             self.fail(recipe, BackendUnavailableError(f"it would not run the forward hook on {child!r}"))
         elif type(backend).compile_jobs is not Backend.compile_jobs:
-            # An export that outlasts the budget would leave its job no time.
-            with self._phase(recipe, "prepare", self.config.seconds_left()):
+            with self._phase(recipe, "prepare"):
                 module, data = module_for(backend, task.module), task.reference.samples()
                 jobs = backend.compile_jobs(module, task.spec, data, task.device, progress.folder)
         return jobs
@@ -170,7 +185,7 @@ class Search:
             return None
         meter = MemoryMeter(task.device)
         with preserved_state([task.module]):
-            with self._phase(recipe, "build", math.inf):
+            with self._phase(recipe, "build"):
                 data = task.reference.samples()
                 # In no local variable, which the traceback of a failure would keep alive.
                 progress.backend = build_backend(
@@ -200,8 +215,10 @@ class Search:
         if progress.error and is_out_of_memory(progress.error) and self.release(self.best.values()):
             self._build_again(recipe)
         if progress.variant:
+            load = LoadMeter()
             with self._phase(recipe, "measure"):
                 self.best |= dict.fromkeys(self._measure(recipe, progress.variant), recipe)
+            self.report.busy_host |= self.config.validate_performance and load.was_busy()
         trial, ended = progress.trial, progress.stage is Stage.ENDED
         if trial.status in ("failed", "timed out") or (ended and recipe.named):
             log = f" (log: {trial.log_file})" if trial.log_file else ""

@@ -35,15 +35,23 @@ _STANDARD_ERRORS = 2.5
 # Another process's measurement ends well within this, unless it hangs.
 _LONGEST_WAIT_S = 30.0
 # OpenMP's threads spin this long after their work, and would take cores from a runtime with threads of its own.
-_SPIN_S = 0.01
+SPIN_S = 0.01
+# On a busy host, a turn spans many of the scheduler's slices, so that short calls wait their share too.
+LONG_TURN_MS, MAX_CALLS_A_LONG_TURN = 60.0, 2000
 
 
 def time_in_turns(
-    calls: Sequence[Callable[[], Any]], config: ProfilingConfig, device: torch.device, deadline: float
+    calls: Sequence[Callable[[], Any]],
+    config: ProfilingConfig,
+    device: torch.device,
+    deadline: float,
+    last_moment: float = math.inf,
+    is_busy: bool = False,
 ) -> list[Timings]:
     """Each function's milliseconds a call, round by round. It ends early if the first is far behind another.
 
-    A lone function is only timed for the report, so it gets few calls.
+    A lone function is only timed for the report, so it gets few calls. Past `deadline` there are only the fewest
+    rounds, and none but the first may end after `last_moment`.
     """
     timer, stop = config.measuring_strategy, config.measurement_stop_strategy
     synchronize(device)
@@ -51,17 +59,25 @@ def time_in_turns(
 
     def take_turn(call: Callable[[], Any], count: int) -> float:
         if spins:
-            time.sleep(_SPIN_S)
-        return statistics.median(timer.time_call(call, device) for _ in range(count))
+            time.sleep(SPIN_S)
+        times = [timer.time_call(call, device) for _ in range(count)]
+        if not is_busy:
+            return statistics.median(times)
+        while sum(times) < LONG_TURN_MS and len(times) < MAX_CALLS_A_LONG_TURN:
+            times.append(timer.time_call(call, device))
+        return statistics.mean(times)
 
     warm = [take_turn(call, 1) for call in calls]
-    counts = [1] if len(calls) == 1 else list(map(_calls_a_turn, warm))
+    counts = [1] * len(calls) if len(calls) == 1 or is_busy else list(map(_calls_a_turn, warm))
     timings: list[Timings] = [[] for _ in calls]
     end = min(time.monotonic() + MAX_SECONDS, deadline)
     for done in range(1, 6 * max(stop.window_size, MIN_ROUNDS)):
+        start = time.monotonic()
         for turn in range(len(calls)):
             index = (turn + done) % len(calls)
             timings[index].append(take_turn(calls[index], counts[index]))
+        if 2 * time.monotonic() - start > last_moment:
+            break
         slow = sum(map(sum, timings)) > 1e3 * MAX_SECONDS
         if (done >= 3 or slow) and any(min(timings[0]) > HOPELESS * max(other) for other in timings[1:]):
             break

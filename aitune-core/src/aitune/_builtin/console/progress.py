@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import shutil
 import sys
 import time
 from typing import TYPE_CHECKING, TextIO
@@ -29,31 +30,41 @@ _DOING = {
     "build": "Building",
     "verify": "Verifying",
     "measure": "Measuring",
+    "warm_up": "Checking other sizes of",
+    "whole_call": "Timing the whole call",
 }
 
 
 def _line(event: Event) -> str | None:
     if event.kind == "graph_started":
-        return f"Tuning {event.module} {event.graph}"
+        return f"Tuning {event.module}" if event.graph == "graph_0" else f"Tuning {event.module} {event.graph}"
     if event.kind == "phase_started" and event.phase in ("record", "find_max_batch_size", "compile", "build"):
         return f"{'  ' if event.graph else ''}{_DOING[event.phase]} {event.candidate}".rstrip()
-    if event.kind == "trial_finished" and (trial := event.trial) and trial.status != "skipped":
+    if event.kind == "trial_finished" and (trial := event.trial) and trial.latency_ms:
         gains = ", ".join(f"{gain:.2f}x at batch {size}" for size, gain in trial.speedup.items())
-        if not trial.latency_ms:
-            return f"  {trial.candidate}: {trial.status}: {trial.reason}"
         return f"  {trial.candidate}: {gains or 'correct'}"
     return None
 
 
 class _Plain:
+    def __init__(self) -> None:
+        self._width, self._has_recorded = shutil.get_terminal_size((120, 24)).columns, False
+
     def show(self, event: Event, line: str | None) -> None:
+        if event.phase == "record" and line:
+            if self._has_recorded:
+                return
+            self._has_recorded = True
         # Where the application logs at INFO, it has these lines already.
         if line and not (logger.isEnabledFor(logging.INFO) and logger.hasHandlers()):
-            print(f"[aitune] {line}", file=sys.stderr, flush=True)
+            line = f"[aitune] {line}"
+            print(line if len(line) <= self._width else f"{line[: self._width - 3]}...", file=sys.stderr, flush=True)
 
     def close(self, report: TuningReport | None) -> None:
+        from aitune._builtin.console.table import as_text
+
         if report:
-            print(report, file=sys.stderr, flush=True)
+            print(as_text(report, self._width), file=sys.stderr, flush=True)
 
 
 class _Live:
@@ -88,7 +99,7 @@ class _Live:
         with self._stream:
             self._live.stop()
             if report:
-                for item in ("", *renderables(report)):
+                for item in ("", *renderables(report, brief=True)):
                     self._console.print(item)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -16,8 +17,9 @@ from aitune._base.text import printable
 from aitune._report.trial import Trial
 
 if TYPE_CHECKING:
-    from aitune._report.report import GraphReport, TuningReport
+    from aitune._report.report import GraphReport, ModuleReport, TuningReport
 
+_INPUTS_WIDTH = 100
 _STYLES = {"selected": "bold green", "inaccurate": "yellow", "failed": "red", "timed out": "red", "skipped": "dim"}
 
 
@@ -56,47 +58,86 @@ def _table(graph: GraphReport) -> Table:
     return table
 
 
-def _remarks(trials: list[Trial]) -> Iterator[Text]:
+def _remarks(trials: list[Trial], brief: bool) -> Iterator[Text]:
     skipped: dict[str, list[str]] = {}
     for trial in trials:
+        has_failed = trial.status in ("failed", "timed out")
         if trial.status == "skipped":
             skipped.setdefault(trial.reason, []).append(trial.candidate)
+        elif brief:
+            if trial.status == "inaccurate":
+                yield _text(f"  {trial.candidate}: {trial.reason}")
         elif trial.reason or trial.notes:
-            log = [f"Log: {trial.log_file}"] if trial.status in ("failed", "timed out") and trial.log_file else []
+            log = [f"Log: {trial.log_file}"] if has_failed and trial.log_file else []
             yield _text(f"  {trial.candidate}: {'; '.join(filter(None, [trial.reason, *trial.notes, *log]))}")
+    if brief:
+        return
     for reason, names in skipped.items():
         kinds = ", ".join(dict.fromkeys(re.split(r"[( ]", name)[0] for name in names))
         listed = "; ".join(names) if len(names) < 3 else f"{len(names)} candidates of {kinds}"
         yield _text(f"  skipped: {listed}: {reason}", "dim")
 
 
-def renderables(report: TuningReport) -> Iterator[RenderableType]:
-    for module in report.modules:
-        if module.reason:
-            yield _text(f"{module.name} falls back to eager: {module.reason}", "yellow")
-        for graph in module.graphs:
-            yield _text(f"{module.name} {graph.name} ({graph.inputs})", "bold")
-            if any(trial.status != "skipped" for trial in graph.trials):
-                yield _table(graph)
-            yield from _remarks(graph.trials)
-            if graph.cached:
-                yield _text("  These results are from the cache; clear_cache=True measures again.", "dim")
-            if graph.batch_size and graph.latency_ms is not None:
-                yield _text(f"  Chosen batch size: {graph.batch_size}, at {milliseconds(graph.latency_ms)} ms a call.")
-            if graph.reason:
-                yield _text(f"  Falls back to eager: {graph.reason}", "yellow")
-            yield Text()
-    graphs = [graph for _, graph in report.graphs()]
+def _section(module: ModuleReport, graph: GraphReport, brief: bool) -> Iterator[RenderableType]:
+    was_tried = any(trial.status != "skipped" for trial in graph.trials)
+    if brief and not was_tried and not graph.planned:
+        return
+    name = f"{module.name} {graph.name}" if len(module.graphs) > 1 or not brief else module.name
+    yield _text(f"{name} ({textwrap.shorten(graph.inputs, _INPUTS_WIDTH) if brief else graph.inputs})", "bold")
+    if was_tried:
+        yield _table(graph)
+    yield from (_text(f"  would try {candidate}") for candidate in graph.planned)
+    yield from _remarks(graph.trials, brief)
+    if graph.cached:
+        yield _text("  These results are from the cache; clear_cache=True measures again.", "dim")
+    if graph.batch_size and graph.latency_ms is not None:
+        yield _text(f"  Chosen batch size: {graph.batch_size}, at {milliseconds(graph.latency_ms)} ms a call.")
+    if graph.tuned_in_parts:
+        yield _text(f"  Its parts are tuned instead: {graph.reason}", "dim")
+    elif graph.reason and not brief:
+        yield _text(f"  Falls back to eager: {graph.reason}", "yellow")
+    yield Text()
+
+
+def _totals(report: TuningReport) -> str:
+    graphs = [graph for _, graph in report.graphs() if not graph.tuned_in_parts]
     line = f"Tuned {sum(bool(graph.selected) for graph in graphs)} of {len(graphs)} graphs in {report.seconds:.1f} s"
     line += f" on {report.host['device_name']}." if report.host else "."
     if report.end_to_end_error is not None:
         line += f" End-to-end error: {report.end_to_end_error:.1e}."
-    yield _text(f"Tuning failed: {report.failure}" if report.failure else line, "bold")
+    return line
 
 
-def as_text(report: TuningReport) -> str:
+def _outcome(report: TuningReport) -> str:
+    """The last line: what the user's own call gained."""
+    if report.needed_budget_s:
+        return f"The time budget ran out with nothing tuned. Try time_budget_s={report.needed_budget_s:.0f}."
+    if report.speedup is None:
+        return ""
+    if not any(graph.selected for _, graph in report.graphs()):
+        return "Nothing is tuned, so the whole call runs as fast as before."
+    line = f"The whole call is {report.speedup:.2f}x as fast as before, at batch size {report.speedup_batch_size}"
+    return f"{line}." if report.speedup_is_reliable else f"{line} (unreliable: tune again on an idle host)."
+
+
+def renderables(report: TuningReport, brief: bool = False) -> Iterator[RenderableType]:
+    """`brief` leaves out what a warning has said already, and the reasons for what was skipped or slower."""
+    for module in report.modules:
+        if module.reason:
+            yield _text(f"{module.name} falls back to eager: {module.reason}", "yellow")
+        for graph in module.graphs:
+            yield from _section(module, graph, brief)
+    if any(graph.busy_host for _, graph in report.graphs()):
+        yield _text("Other processes were using the cores, so these timings are rough and were not cached.", "yellow")
+    yield _text(f"Tuning failed: {report.failure}" if report.failure else _totals(report))
+    if not report.failure and (outcome := _outcome(report)):
+        yield _text(outcome, "bold")
+
+
+def as_text(report: TuningReport, width: int | None = None) -> str:
+    """With a `width`, the brief form, wrapped to it."""
     buffer = io.StringIO()
-    console = Console(file=buffer, width=160, color_system=None, force_jupyter=False, force_terminal=False)
-    for item in renderables(report):
-        console.print(item, soft_wrap=isinstance(item, Text))
+    console = Console(file=buffer, width=width or 160, color_system=None, force_jupyter=False, force_terminal=False)
+    for item in renderables(report, brief=bool(width)):
+        console.print(item, soft_wrap=isinstance(item, Text) and not width)
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import logging
 import math
@@ -10,18 +11,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
 from aitune._backend.backend import Backend, FlatBackend, Requirements
 from aitune._backend.job import Job
 from aitune._backend.recipe import Recipe, readers, recipe_of
 from aitune._backend.registry import load_backend, runner_of, save_backend
-from aitune._base.host import release_memory
+from aitune._base.host import release_memory, timed
 from aitune._base.text import summary
 from aitune._base.threads import CaptureTurns, replay
 from aitune._base.torch_private import borrowed, raw_stream
 from aitune._builtin.cuda_graphs.cache import CudaGraphCache
-from aitune._spec.graph import GraphSpec, Sample, Shapes
+from aitune._builtin.cuda_graphs.padding import Padding, fill_corner, learn_padding
+from aitune._spec.graph import GraphSpec, Sample, Shapes, resized
 from aitune._spec.tree import extract
 from aitune.errors import BackendUnavailableError, NotCoveredError
 
@@ -29,13 +32,19 @@ logger = logging.getLogger("aitune")
 
 # Each graph holds host and driver memory for its kernels, which unbounded shapes would exhaust.
 MAX_CAPTURES = 256
+# A capture costs several calls. Past the first few, a shape has to come this often to get a graph of its own.
+_FEW_CAPTURES, _OFTEN = 32, 32
+# The counts start afresh past this.
+_MAX_COUNTED = 4096
+
+Capture = tuple[torch.cuda.CUDAGraph, Any]
 
 
 class CudaGraphs(FlatBackend):
     """`backend`, replayed from a CUDA graph for each shape, which spares the host its kernel launches.
 
-    Unless replay is `required`, a backend that cannot be captured is built bare. Shapes beyond the
-    first `MAX_CAPTURES` run uncaptured.
+    Unless replay is `required`, a backend that cannot be captured is built bare. A shape with no graph is
+    padded up to one that has, where `warm_up` found that harmless, and otherwise runs uncaptured.
     """
 
     backend_id = "aitune.cuda_graphs"
@@ -80,6 +89,7 @@ class CudaGraphs(FlatBackend):
         self.graph_spec, self._inner = graph_spec, runner_of(self.backend, graph_spec)
         self.shares_weights, self.guards_shapes = self.backend.shares_weights, self.backend.guards_shapes
         self._lock = threading.Lock()
+        self._ladder: list[Shapes]  # the shapes that were captured for calls to be padded to
         self._start_afresh()
         self._stream = torch.cuda.current_stream(self._device)
         self._stream_handle = self._stream.cuda_stream
@@ -88,6 +98,8 @@ class CudaGraphs(FlatBackend):
     def _start_afresh(self) -> None:
         self._captures = CudaGraphCache(self._device)
         self._buffers: dict[tuple[int, int], torch.Tensor] = {}
+        self._sightings: collections.Counter[Any] = collections.Counter()
+        self._padding, self._ladder = Padding({}), []
 
     def release_other_shapes(self, samples: Sequence[Sequence[torch.Tensor]]) -> None:
         """A pool never shrinks, so what stays is captured again, the largest first, in a new one."""
@@ -100,6 +112,29 @@ class CudaGraphs(FlatBackend):
                 for key in sorted(kept, key=lambda key: -sum(map(math.prod, key))):
                     self._first_use(key, keyed[key])
             release_memory(self._device)
+
+    def warm_up(self, samples: Sequence[Sequence[torch.Tensor]]) -> None:
+        """Capture the shapes that calls are padded to, up to those that keep the GPU busy without a graph."""
+        # Only an export's conditions say that a padded call takes the same branches.
+        if not (self.ahead_of_time and self.guards_shapes and self.graph_spec.axes and self._turns.is_alone()):
+            return
+        padding = learn_padding(self.graph_spec, self._direct, self.accepts_shapes, samples)
+        ladder = list(filter(self.accepts_shapes, padding.ladder(self.graph_spec)))
+        if not ladder:
+            return
+        smallest = list(map(resized, samples[0], ladder[0]))
+        launch_s = min(timed(self._direct, smallest)[1] for _ in range(5))
+        kept: list[Shapes] = []
+        too_large: list[Shapes] = []
+        with self._lock:
+            for shapes in ladder:
+                if len(kept) >= MAX_CAPTURES // 2 or any(_contains(shapes, other) for other in too_large):
+                    continue
+                if capture := self._first_use(shapes, list(map(resized, samples[0], shapes))):
+                    kept.append(shapes)
+                    if min(timed(capture[0].replay)[1] for _ in range(2)) > launch_s:
+                        too_large.append(shapes)
+            self._padding, self._ladder = padding, kept
 
     def _direct(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         result = self._inner([tensor.contiguous() for tensor in tensors])
@@ -121,9 +156,9 @@ class CudaGraphs(FlatBackend):
             inputs = [self._buffer(index, tensor) for index, tensor in enumerate(tensors)]
             self._captures.capture(_key(tensors), lambda: self._direct(inputs), buffers)
 
-    def _first_use(self, key: Any, tensors: Sequence[torch.Tensor]) -> tuple[torch.cuda.CUDAGraph, Any] | None:
+    def _first_use(self, key: Any, tensors: Sequence[torch.Tensor]) -> Capture | None:
         if key in self._captures or len(self._captures) >= MAX_CAPTURES or not self._turns.is_alone():
-            return None
+            return self._captures.get(key)
         try:
             self._capture(tensors)
         except NotCoveredError:
@@ -132,6 +167,27 @@ class CudaGraphs(FlatBackend):
             logger.info("The shapes %s run without a CUDA graph: %s", key, summary(error))
             self._captures.discard(key)
         return self._captures.get(key)
+
+    def _capture_if_due(self, key: Any, tensors: Sequence[torch.Tensor]) -> Capture | None:
+        if self._ladder or len(self._captures) >= _FEW_CAPTURES:
+            if len(self._sightings) >= _MAX_COUNTED:
+                self._sightings.clear()
+            self._sightings[key] += 1
+            if self._sightings[key] % _OFTEN:
+                return None
+        return self._first_use(key, tensors)
+
+    def _replay_padded(self, key: Any, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
+        spec = self.graph_spec
+        sizes = spec.sizes(key)
+        capture = sizes and self._captures.get(spec.shapes(self._padding.padded(sizes, spec)))
+        if not sizes or not capture:
+            return None
+        graph, (inputs, outputs) = capture
+        for place, tensor in zip(inputs, tensors):  # noqa: B905
+            fill_corner(place, tensor)
+        graph.replay()
+        return [view.clone(memory_format=torch.contiguous_format) for view in self._padding.cut(outputs, sizes)]
 
     def run_flat(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         if replay.is_off or torch.cuda.is_current_stream_capturing():
@@ -143,7 +199,7 @@ class CudaGraphs(FlatBackend):
                 stream = torch.cuda.current_stream(self._device)
                 stream.wait_stream(self._stream)
                 self._stream, self._stream_handle = stream, stream.cuda_stream
-            capture = self._captures.get(key) or self._first_use(key, tensors)
+            capture = self._captures.get(key) or self._capture_if_due(key, tensors)
             self._turns.note_caller()
             if capture is not None:
                 graph, (inputs, outputs) = capture
@@ -151,6 +207,8 @@ class CudaGraphs(FlatBackend):
                     place.copy_(tensor)
                 graph.replay()
                 return [output.clone() for output in outputs]
+            if self._ladder and (results := self._replay_padded(key, tensors)):
+                return results
         return self._direct(tensors)
 
     def accepts_shapes(self, shapes: Shapes) -> bool:
@@ -163,13 +221,22 @@ class CudaGraphs(FlatBackend):
         return self.backend.report_notes()
 
     def save_state(self, folder: Path) -> dict[str, Any]:
-        return {"inner": save_backend(self.backend, folder)}
+        padding = {"padding": self._padding, "ladder": self._ladder} if self._ladder else {}
+        return {"inner": save_backend(self.backend, folder), **msgspec.to_builtins(padding)}
 
     @classmethod
     def load_state(
         cls, state: dict[str, Any], folder: Path, module: torch.nn.Module, graph_spec: GraphSpec, device: torch.device
     ) -> Backend:
-        return cls.around(load_backend(state["inner"], folder, module, graph_spec, device), graph_spec, [])
+        loaded = cls.around(load_backend(state["inner"], folder, module, graph_spec, device), graph_spec, [])
+        if isinstance(loaded, CudaGraphs) and "padding" in state:
+            loaded._restore(msgspec.convert(state["padding"], Padding), msgspec.convert(state["ladder"], list[Shapes]))  # noqa: SLF001
+        return loaded
+
+    def _restore(self, padding: Padding, ladder: list[Shapes]) -> None:
+        self._padding, self._ladder = padding, ladder
+        for shapes in filter(self.accepts_shapes, reversed(ladder)):  # so that the rest fit in the largest's memory
+            self._first_use(shapes, self.graph_spec.synthetic(shapes))
 
     def host_requirements(self) -> Requirements:
         return self.backend.host_requirements()
@@ -177,6 +244,10 @@ class CudaGraphs(FlatBackend):
 
 def _key(tensors: Sequence[torch.Tensor]) -> tuple[torch.Size, ...]:
     return tuple([tensor.shape for tensor in tensors])
+
+
+def _contains(shapes: Shapes, others: Shapes) -> bool:
+    return all(a >= b for pair in zip(shapes, others, strict=True) for a, b in zip(*pair, strict=True))
 
 
 def _read(stack: CudaGraphs) -> Recipe:

@@ -122,6 +122,7 @@ function item(module, graph) {
 const allGains = graphs.flatMap(({ graph }) => gains(graph));
 byId("summary").append(...facts([
   ["Graphs tuned", `${whole(graphs.filter(({ graph }) => chosen(graph).length).length)} of ${whole(graphs.length)}`],
+  ["Whole call", Boolean(data.speedup) && `${times(data.speedup)}${data.speedup_is_reliable ? "" : ", unreliable"}`],
   ["Best speed-up", allGains.length > 0 && times(allGains.reduce((a, b) => Math.max(a, b)))],
   ["End-to-end error", errorText(data.end_to_end_error)],
   ["Tuning time", duration(data.seconds)],

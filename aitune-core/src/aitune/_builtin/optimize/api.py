@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import attrs
 import torch
 
 from aitune._base.host import device_of
@@ -53,6 +54,7 @@ def optimize(
             ask = adapter.inference_function if is_module else adapter.pipeline_function
             if known := ask(result, next(batches.calls(1))):
                 function, inference_function = known, known if is_module else None
+                batches = attrs.evolve(batches, own_size=batches.own_size or adapter.batch_size)
                 break
         whole = is_module and inference_function is None
         stack.enter_context(placement)

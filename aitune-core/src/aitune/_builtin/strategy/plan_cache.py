@@ -57,6 +57,8 @@ def store_plan(folder: Path, search: Search, plan: Plan) -> None:
         return  # nothing worked, and the cause may be mended by next time
     if any(progress.error and _is_transient(progress.error) for progress in search.progress.values()):
         return
+    if search.is_cut_short or search.report.busy_host:
+        return  # the builds stay, so the next search gets further
     try:
         shutil.rmtree(folder, ignore_errors=True)
         saved = {"plan": save_plan(plan, folder), "report": search.report.to_dict()}

@@ -1,0 +1,140 @@
+"""Padding a call up to one of a few shapes, along the axes where that is seen to leave its answer alone."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import msgspec
+import torch
+
+from aitune._base.text import summary
+from aitune._spec.compare import DEFAULT_TOLERANCE, Tolerance, relative_error
+from aitune._spec.graph import Axis, GraphSpec, Shapes, resized, shapes_of
+from aitune.errors import NotCoveredError
+
+logger = logging.getLogger("aitune")
+
+Run = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
+Places = list[tuple[int, int]]
+"""Where an axis shows in the results, as (result, dimension)."""
+
+# Shorter sequences cost a GPU no less.
+_SHORTEST = 8
+# At one shape the same kernels run, so only the order of atomic sums may differ.
+_SAME = Tolerance(1e-4)
+# Large enough to win any maximum, and small enough for half precision.
+_LOUD = 8.0
+
+
+class Padding(msgspec.Struct, frozen=True):
+    """For each axis that may be padded: its largest size, and its places in the results."""
+
+    axes: dict[str, tuple[int, Places]]
+
+    def padded(self, sizes: dict[str, int], graph: GraphSpec) -> dict[str, int]:
+        steps = {name: _next_step(sizes[name], graph.axes[name], top) for name, (top, _) in self.axes.items()}
+        return sizes | steps
+
+    def cut(self, results: Sequence[torch.Tensor], sizes: dict[str, int]) -> list[torch.Tensor]:
+        """Views of a padded call's results, as they would be at `sizes`."""
+        views = list(results)
+        for name, (_, places) in self.axes.items():
+            for index, dimension in places:
+                views[index] = views[index].narrow(dimension, 0, sizes[name])
+        return views
+
+    def ladder(self, graph: GraphSpec) -> list[Shapes]:
+        """Every shape that a call may be padded to, the smallest first. Empty if some axis cannot be padded."""
+        if self.axes.keys() != graph.axes.keys():
+            return []
+        steps = [list(_steps(graph.axes[name], top)) for name, (top, _) in self.axes.items()]
+        shapes = [graph.shapes(dict(zip(self.axes, sizes, strict=True))) for sizes in itertools.product(*steps)]
+        return sorted(shapes, key=lambda shapes: sum(map(math.prod, shapes)))
+
+
+def _next_step(size: int, axis: Axis, top: int) -> int:
+    """Steps are 1, 2, 3, 4, 6, 8, 12 and so on, so padding adds under half. Tracers treat a size of 1 apart."""
+    if size == 1 or size > top:
+        return size
+    power = 1 << (size - 1).bit_length()
+    step = power // 4 * 3 if size <= power // 4 * 3 else power
+    return min(top, step if axis.per_batch else max(step, _SHORTEST))
+
+
+def _steps(axis: Axis, top: int) -> Iterator[int]:
+    size = (axis.min if axis.declared else 1 if axis.per_batch else 2) - 1
+    while size < top:
+        size = _next_step(size + 1, axis, top)
+        yield size
+
+
+def fill_corner(buffer: torch.Tensor, tensor: torch.Tensor) -> None:
+    """`tensor` in the first places of each dimension, and zeros in the rest."""
+    if buffer.shape == tensor.shape:
+        buffer.copy_(tensor)
+    else:
+        buffer.zero_().as_strided(tensor.shape, buffer.stride()).copy_(tensor)
+
+
+def learn_padding(
+    graph: GraphSpec, run: Run, accepts: Callable[[Shapes], bool], samples: Sequence[Sequence[torch.Tensor]]
+) -> Padding:
+    """Try each axis on the largest of `samples`. `run` is compiled code, and takes only shapes that it `accepts`."""
+
+    def checked(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        if graph.sizes(shapes_of(tensors)) is None or not accepts(shapes_of(tensors)):
+            raise NotCoveredError(f"it was not built for {shapes_of(tensors)}")
+        return run(tensors)
+
+    seen = [graph.sizes(shapes_of(tensors)) or {} for tensors in samples]
+    largest = max(samples, key=lambda tensors: sum(tensor.numel() for tensor in tensors))
+    axes = {}
+    for name, axis in graph.axes.items():
+        # A declared range may reach far beyond what is meant to be kept ready.
+        top = max(sizes[name] for sizes in seen) if axis.declared else axis.max
+        try:
+            axes[name] = top, _places(graph, checked, largest, axis, top)
+        except Exception as error:
+            logger.info("Calls are not padded along %s: %s", name, summary(error))
+    return Padding(axes)
+
+
+def _places(graph: GraphSpec, run: Run, sample: Sequence[torch.Tensor], axis: Axis, top: int) -> Places:
+    """Raises unless the answer is the same with padding as without, whatever the padding holds."""
+    sizes = graph.sizes(shapes_of(sample)) or {}
+    # The batch is tried at a size that its steps reach even if the samples' is smaller.
+    long = max(4, min(top, 8)) if axis.per_batch else sizes[axis.name]
+    short = long // 2
+    if short < 2:
+        raise NotCoveredError("the samples are too short to tell")
+    given = list(map(resized, sample, graph.shapes(sizes | {axis.name: short})))
+    shapes = graph.shapes(sizes | {axis.name: long})
+    quiet = [tensor.new_empty(shape) for tensor, shape in zip(given, shapes, strict=True)]
+    for buffer, tensor in zip(quiet, given, strict=True):
+        fill_corner(buffer, tensor)
+    loud = [_loud(tensor, zeros, keeps_masks=not axis.per_batch) for tensor, zeros in zip(given, quiet, strict=True)]
+    expected, padded = run(given), run(quiet)
+    places = [
+        (index, dimension)
+        for index, (a, b) in enumerate(zip(expected, padded, strict=True))
+        for dimension in range(a.ndim)
+        if (a.shape[dimension], b.shape[dimension]) == (short, long)
+    ]
+    trial, at = Padding({axis.name: (top, places)}), {axis.name: short}
+    Tolerance(DEFAULT_TOLERANCE).accept(relative_error(list(expected), trial.cut(padded, at)))
+    _SAME.accept(relative_error(trial.cut(padded, at), trial.cut(run(loud), at)))
+    return places
+
+
+def _loud(tensor: torch.Tensor, zeros: torch.Tensor, keeps_masks: bool) -> torch.Tensor:
+    """As `zeros`, but padded with values that would show in any answer that reads them."""
+    if keeps_masks and bool(((tensor == 0) | (tensor == 1)).all()):
+        return zeros
+    loud = resized(tensor, zeros.shape)
+    if loud.is_floating_point():
+        loud = _LOUD * loud.abs()
+    loud.as_strided(tensor.shape, loud.stride()).copy_(tensor)
+    return loud

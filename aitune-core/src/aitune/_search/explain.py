@@ -1,0 +1,41 @@
+"""Telling the user why eager serves, once for each cause."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+
+from aitune._base.intercept import identity
+from aitune._base.text import printable
+from aitune._runtime.wrapper_state import WrapperState
+from aitune._search.search import Search
+
+logger = logging.getLogger("aitune")
+
+DRY_RUN = "this is a dry run"
+
+
+def warn_of_fallbacks(searches: Mapping[WrapperState, list[Search]], winners: Sequence[WrapperState]) -> None:
+    """A module whose parts are tuned in its place is no cause for a warning."""
+    tuned = {identity(wrapped.module) for wrapped in winners}
+    names: dict[str, list[str]] = {}
+    for wrapped, own in searches.items():
+        is_replaced = wrapped not in winners and not tuned.isdisjoint(map(identity, wrapped.module.modules()))
+        for report in (search.report for search in own):
+            report.tuned_in_parts = is_replaced
+            if report.reason not in ("", DRY_RUN) and not is_replaced:
+                name = f"{wrapped.name} {report.name}" if len(own) > 1 else wrapped.name
+                names.setdefault(report.reason.rstrip("."), []).append(name)
+    for reason, (first, *others) in names.items():
+        also = f" (and {len(others)} more)" if others else ""
+        logger.warning(printable(f"{first}{also} falls back to eager: {reason}."))
+
+
+def needed_budget_s(searches: Sequence[Search], budget_s: float | None, phases: Mapping[str, float]) -> float | None:
+    """A budget that should do, if this one stopped a candidate. How much of its work was left cannot be known."""
+    needs = [search.needed_s for search in searches if search.needed_s]
+    if not needs or budget_s is None:
+        return None
+    seconds = max(2 * budget_s, sum(phases.values()) + 3 * max(needs))
+    return 10.0 * math.ceil(seconds / 10)

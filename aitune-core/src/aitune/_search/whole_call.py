@@ -1,0 +1,160 @@
+"""The user's own call on the installed plans, against the same call untuned: its error and its speed."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from aitune._base.host import synchronized_time
+from aitune._base.text import summary
+from aitune._capture.recorder import Batches, ExampleCall, copied, numbers_in, on_device_of
+from aitune._report.report import TuningReport
+from aitune._runtime.plan import Plan
+from aitune._runtime.scope import diverted
+from aitune._runtime.wrapper_state import WrapperState
+from aitune._search.load import LoadMeter
+from aitune._search.search import Search
+from aitune._search.timing import LONG_TURN_MS, MAX_CALLS_A_LONG_TURN, MAX_SECONDS, MIN_ROUNDS, SPIN_S, alone_on, gain
+from aitune._spec.calls import autocast_state, inference
+from aitune._spec.compare import relative_error
+from aitune._spec.graph import Sample
+from aitune._spec.state import preserved_randomness, preserved_state
+
+logger = logging.getLogger("aitune")
+
+# Enough to average over lengths, and few enough to hold on the device.
+_MAX_BATCHES = 32
+_MAX_ROUNDS = 16
+# Noise below the first factor ends the timing early, and noise above the second makes it unreliable.
+_SETTLED, _UNRELIABLE = 1.03, 1.15
+# Nearer to eager's speed than this, the graphs' own timings are the better evidence.
+_SLOWER = 0.97
+
+
+@attrs.frozen
+class Timing:
+    """`noise` is the factor by which `speedup` may be off. `ran_tuned` says that tuned code took part."""
+
+    speedup: float
+    noise: float
+    is_reliable: bool
+    ran_tuned: bool = True
+
+    def loses(self, min_speedup: float) -> bool:
+        return self.ran_tuned and self.speedup * self.noise < _SLOWER * min(1.0, min_speedup)
+
+
+@attrs.frozen
+class WholeCallCheck:
+    """Neither figure can be had from a function that fails, or that reaches no wrapper, as through an old reference."""
+
+    func: Callable[..., Any]
+    wrappers: Sequence[WrapperState]
+    device: torch.device
+    last_moment: float
+
+    def error(self, example: ExampleCall | None, report: TuningReport) -> float | None:
+        """Against what the function gave while it was recorded."""
+        errors = [trial.error for _, graph in report.graphs() for trial in graph.selected]
+        if example is None or not errors or None in errors:
+            return None
+        if example.numbers is None:
+            return max(error or 0.0 for error in errors)
+        error = None
+        if example.numbers:
+            args, kwargs = copied(example.call)
+            with self._calling():
+                error = relative_error(example.numbers, numbers_in(self.func(*args, **kwargs)))
+        return error if self._is_reached() else None
+
+    def time(
+        self, batches: Batches, size: int, recorded: Sequence[float], device: torch.device | None
+    ) -> Timing | None:
+        """`recorded` has the seconds of each batch of this size that was recorded."""
+        if not recorded or time.monotonic() + 2 * min(recorded) > self.last_moment:
+            return None
+        timing, before = None, self._tuned_calls()
+        with self._calling():
+            calls = _fresh_calls(self.func, batches, size, len(recorded), device)
+            timing = _time_in_turns(self.func, calls, self.device, self.last_moment)
+        if timing is None or not self._is_reached():
+            return None
+        return attrs.evolve(timing, ran_tuned=self._tuned_calls() > before)
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[None]:
+        owners = [getattr(self.func, "__self__", self.func), *(wrapped.module for wrapped in self.wrappers)]
+        try:
+            with preserved_state(m for m in owners if isinstance(m, torch.nn.Module)), inference(autocast_state()):
+                yield
+        except Exception as failure:
+            logger.info("The whole call could not be checked: %s", summary(failure))
+
+    def _tuned_calls(self) -> int:
+        return sum(wrapped.dispatcher.stats.tuned for wrapped in self.wrappers)
+
+    def _is_reached(self) -> bool:
+        return any(wrapped.dispatcher.stats.calls for wrapped in self.wrappers)
+
+
+def withdrawn(search: Search, plan: Plan, reason: str) -> Plan:
+    """`plan` with eager in every bucket, and the report to match."""
+    report, lost = search.report, {"status": "slower", "serves": (), "reason": "the whole call was slower with it"}
+    report.trials = [attrs.evolve(t, **lost) if t.status == "selected" else t for t in report.trials]  # type: ignore[arg-type]
+    report.reason = reason
+    return Plan(plan.spec, dict.fromkeys(plan.variants))
+
+
+def _fresh_calls(
+    func: Callable[..., Any], batches: Batches, size: int, recorded: int, device: torch.device | None
+) -> list[Sample]:
+    """The batches that follow those that were recorded or, if there are too few, the last of all."""
+    calls = itertools.islice(batches.calls(size), max(0, recorded - _MAX_BATCHES), recorded + _MAX_BATCHES)
+    read = [copied(call, device) for call in calls]
+    unrecorded = read[min(recorded, _MAX_BATCHES) :]
+    chosen = unrecorded if len(unrecorded) >= MIN_ROUNDS else read[-_MAX_BATCHES:]
+    return [on_device_of(func, *call) for call in chosen] if isinstance(func, torch.nn.Module) else chosen
+
+
+def _time_in_turns(
+    func: Callable[..., Any], calls: Sequence[Sample], device: torch.device, last_moment: float
+) -> Timing:
+    """In each round, eager and the installed plans answer the same batches, long enough to include any waits."""
+
+    def take_turn(batches: Sequence[Sample], is_eager: bool) -> float:
+        seconds = 0.0
+        time.sleep(SPIN_S)
+        with preserved_randomness(), diverted() if is_eager else contextlib.nullcontext():
+            for args, kwargs in map(copied, batches):
+                start = synchronized_time(device)
+                func(*args, **kwargs)
+                seconds += synchronized_time(device) - start
+        return seconds
+
+    with alone_on(device):
+        load, end, pending = LoadMeter(), time.monotonic() + MAX_SECONDS, itertools.cycle(calls)
+        eager: list[float] = []
+        tuned: list[float] = []
+        count = 1
+        for done in range(1, _MAX_ROUNDS + 1):
+            start, batches = time.monotonic(), list(itertools.islice(pending, count))
+            order = (True, False) if done % 2 else (False, True)
+            seconds = {is_eager: take_turn(batches, is_eager) for is_eager in order}
+            wanted = int(count * LONG_TURN_MS / (1e3 * seconds[True] + 1e-6))
+            # The first round of a short call only shows how many a turn needs.
+            if done > 1 or wanted <= 1:
+                eager.append(seconds[True])
+                tuned.append(seconds[False])
+            count, now = min(MAX_CALLS_A_LONG_TURN, max(1, wanted)), time.monotonic()
+            has_enough = len(eager) >= MIN_ROUNDS and gain(eager, tuned)[1] < _SETTLED
+            if eager and (has_enough or (len(eager) >= 3 and now > end) or 2 * now - start > last_moment):
+                break
+        speedup, noise = gain(eager, tuned)
+        return Timing(speedup, noise, noise < _UNRELIABLE and not load.was_busy())
