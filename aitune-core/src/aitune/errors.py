@@ -9,6 +9,7 @@ __all__ = [
     "JobError",
     "LatencyBudgetError",
     "NotCoveredError",
+    "QueueFullError",
     "TuningError",
 ]
 
@@ -47,6 +48,10 @@ class LatencyBudgetError(AITuneError):
 
 class NotCoveredError(AITuneError):
     """Tuned code has no answer for this call. A backend raises it to hand one call back to eager."""
+
+
+class QueueFullError(AITuneError):
+    """Too many calls are waiting in `ait.batched`. This one was not run, and may be tried again."""
 
 
 class CheckpointError(AITuneError):

@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import ClassVar
 
 from aitune._base.config import config
@@ -16,9 +16,19 @@ _callers: set[threading.Thread] = set()
 _lock = threading.Lock()
 
 
+class _Blocked(threading.local):
+    """A thread that runs calls for others names those that cannot go on until it wakes them."""
+
+    threads: Callable[[], Collection[threading.Thread]] = tuple
+
+
+blocked = _Blocked()
+
+
 def other_threads() -> list[threading.Thread]:
     """All but this one, and those that are known to leave the GPU alone."""
-    others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
+    idle = {threading.current_thread(), *blocked.threads()}
+    others = [thread for thread in threading.enumerate() if thread not in idle]
     return [t for t in others if not t.name.startswith("aitune-") and not type(t).__module__.startswith("tqdm")]
 
 

@@ -8,6 +8,7 @@ from aitune._base.lazy import from_core
 
 if TYPE_CHECKING:
     from aitune._base.config import config
+    from aitune._builtin.batching.api import batched
     from aitune._builtin.datasets.readers import DataLoaderFactory
     from aitune._builtin.inspect.api import inspect, wrap
     from aitune._builtin.inspect.info import InspectedModulesInfo
@@ -40,6 +41,7 @@ _HOMES = {
     "LocalTorchStorage": "aitune._checkpoint.storage",
     "Module": "aitune._runtime.module",
     "TuningReport": "aitune._report.report",
+    "batched": "aitune._builtin.batching.api",
     "config": "aitune._base.config",
     "get_report": "aitune._builtin.tune",
     "inspect": "aitune._builtin.inspect.api",
@@ -63,6 +65,7 @@ __all__ = [
     "LocalTorchStorage",
     "Module",
     "TuningReport",
+    "batched",
     "config",
     "get_report",
     "inspect",

@@ -1,0 +1,1 @@
+"""`ait.batched`: concurrent calls, merged into batches."""
