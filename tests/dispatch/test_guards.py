@@ -29,7 +29,7 @@ def test_eager_answers_a_call_that_overflows_fp16_and_tuned_code_the_next(device
     fast = tuned(model, x, in_fp16(device))
     assert torch.equal(fast(x * 1e3)["y"][0], model(x * 1e3)["y"][0])
     fast(x)
-    assert ait.stats(fast) == {"tuned": 1, "fallback": 1, "reasons": {NON_FINITE: 1}}
+    assert ait.stats(fast) == {"tuned": 1, "checked": 0, "fallback": 1, "reasons": {NON_FINITE: 1}}
     ait.config.guard_non_finite = False
     assert not fast(x * 1e3)["y"][0].isfinite().all()
 

@@ -196,4 +196,4 @@ def test_torch_compile_builds_and_serves_through_the_interception():
     jit.start()
     for _ in range(2):
         torch.testing.assert_close(model(X), expected)
-    assert jit.stats() == {"tuned": 2, "fallback": 0, "reasons": {}}
+    assert jit.stats() == {"tuned": 2, "checked": 0, "fallback": 0, "reasons": {}}

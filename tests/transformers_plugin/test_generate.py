@@ -477,3 +477,30 @@ def test_prefill_and_every_step_are_replayed_and_the_host_runs_ahead(monkeypatch
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(replays) == 40 and len(waits) < 20
+
+
+class Streamed:
+    def __init__(self):
+        self.tokens = []
+
+    def put(self, tokens):
+        self.tokens += tokens.flatten().tolist()
+
+    def end(self):
+        pass
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_step_that_overflows_late_in_an_answer_changes_no_token(device, streams):
+    class Overflowing(Snapshot):
+        def infer(self, **inputs):
+            logits, *rest = super().infer(**inputs)
+            return logits.masked_fill(inputs["index"] == 30, torch.nan), *rest
+
+    model = build("llama", device)
+    fast, batch = tuned_to_generate(model, Overflowing()), prompts(model, 6)
+    streamer = Streamed() if streams else None
+    result = fast.generate(**batch, max_new_tokens=40, min_new_tokens=40, streamer=streamer)
+    assert torch.equal(result, model.generate(**batch, max_new_tokens=40, min_new_tokens=40))
+    assert ait.stats(fast)["reasons"] == {"the backend's answer held NaN or infinity": 1}
+    assert not streams or streamer.tokens == result[0].tolist()

@@ -85,5 +85,5 @@ def test_a_transformer_encoder_answers_as_eager_does_at_padded_positions(sampled
         for mask in masks:
             with mode():
                 torch.testing.assert_close(*(module(x, src_key_padding_mask=mask) for module in (fast, encoder)))
-    assert ait.stats(fast) == {"tuned": 3, "fallback": 3, "reasons": {"eager answers otherwise in grad mode": 3}}
+    assert served(fast) == (3, 3) and ait.stats(fast)["reasons"] == {"eager answers otherwise in grad mode": 3}
     assert "torch.no_grad()" in warned()

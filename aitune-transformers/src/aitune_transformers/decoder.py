@@ -175,14 +175,18 @@ class Decoder:
             self._store(expected)
         return True
 
-    def advance(self, tokens: torch.Tensor) -> torch.Tensor:
-        """The logits after `tokens`. Nothing here waits for the device."""
+    def advance(self, tokens: torch.Tensor, may_wait: bool) -> torch.Tensor:
+        """As `ModelRunner.step`."""
         if self._filled == self._space.length:
             self._grow()
         self._filled += 1
-        return self._runner.step(tokens)
+        return self._runner.step(tokens, may_wait)
+
+    def raise_if_overflowed(self) -> None:
+        self._runner.raise_if_overflowed()
 
     def _grow(self) -> None:
+        self.raise_if_overflowed()
         old, self._runner = self._space, ModelRunner(self._take(self._filled + self._filled // 4 + 1), self._plain)
         for name, tensor in self._space.inputs.items():
             _put(tensor.fill_(name == "mask"), old.inputs[name])

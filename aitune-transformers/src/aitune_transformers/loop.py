@@ -18,7 +18,7 @@ class _Ending:
     """Says when every row has ended. If `late`, it learns so one token late, and the GPU always has work queued."""
 
     def __init__(self, device: torch.device, late: bool) -> None:
-        self._device, self._late = device, late and device.type == "cuda"
+        self._device, self._late = device, late
         self._pending: tuple[torch.Tensor, Any, int] | None = None
         self.surplus = 0
 
@@ -114,7 +114,9 @@ def decode(
     Among other threads, the generator is not wound back.
     """
     request = sequences.request
-    ending = _Ending(sequences.ids.device, late=request.streamer is None and not sequences.runs_user_code)
+    # If nobody sees the tokens as they come, eager can still start the call again, so nothing has to be known at once.
+    is_late = request.streamer is None and not sequences.runs_user_code and sequences.ids.is_cuda
+    ending = _Ending(sequences.ids.device, is_late)
     logits = decoder.prefill()
     while True:
         sequences.extend(logits)
@@ -123,8 +125,10 @@ def decode(
         if (sequences.criteria and ending.is_reached(sequences.ended)) or sequences.is_at_limit:
             break
         if should_pause():
+            decoder.raise_if_overflowed()
             return bool(sequences.ended.all())
-        logits = decoder.advance(sequences.last_tokens)
+        logits = decoder.advance(sequences.last_tokens, may_wait=not is_late)
+    decoder.raise_if_overflowed()
     if ending.surplus:
         sequences.drop_last()
         if request.config.do_sample and is_alone():

@@ -32,6 +32,7 @@ class Workspace:
         self.key, self.device = (plan, device), device
         self.inputs = {name: self.new(shape, dtype) for name, shape, dtype in plan}
         self.logits = self.inputs.pop("logits")
+        self.peak = self.new((), torch.float32)  # of all logits since it was last zeroed; NaN if any was
         self.prompts: dict[int, dict[str, torch.Tensor]] = {}
         self._owner: object = None
         self.captures = 0

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from aitune._base.config import config
 from aitune._base.threads import CaptureTurns, without_replay
 from aitune._base.torch_private import is_traced
 from aitune._runtime.dispatcher import Dispatcher
 from aitune._runtime.runner import GuardedRunner, State
-from aitune._runtime.stats import TRACED, Fallback
+from aitune._runtime.stats import NON_FINITE, TRACED, Fallback
 from aitune._runtime.watch import Watch
 from aitune._spec.attributes import hooked_child
 from aitune._spec.graph import GraphSpec
@@ -28,11 +29,20 @@ class StepRunner:
     def __init__(self, dispatcher: Dispatcher, spec: GraphSpec, runner: GuardedRunner) -> None:
         self._dispatcher, self._spec, self._runner = dispatcher, spec, runner
         self._fallback: Fallback | None = None
+        code = runner.variant.code
+        self.guards_non_finite = bool(
+            config.guard_non_finite and code and code.watch and runner.variant.check.tolerance
+        )
+        """Whether the loop should look for NaN and infinity, which it can do without waiting at every step."""
 
     @property
     def checking(self) -> bool:
         """Whether the next call is compared with eager's, and so must not be captured."""
         return self._fallback is None and self._runner.state in (State.UNCHECKED, State.AUDITING)
+
+    def note_non_finite(self) -> None:
+        """Count that the loop ran a step again with eager."""
+        self._dispatcher.stats.note(Fallback(NON_FINITE, f"{self._runner.variant.description} overflowed."))
 
     def __call__(self, **inputs: torch.Tensor) -> Any:
         if self._fallback or self._runner.variant.code is None:

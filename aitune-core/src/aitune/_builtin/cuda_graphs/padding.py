@@ -112,28 +112,46 @@ def _places(graph: GraphSpec, run: Run, sample: Sequence[torch.Tensor], axis: Ax
         raise NotCoveredError("the samples are too short to tell")
     given = list(map(resized, sample, graph.shapes(sizes | {axis.name: short})))
     shapes = graph.shapes(sizes | {axis.name: long})
+    if not axis.per_batch:
+        # Where a mask hides a whole row, attention may spread evenly over it and its padding.
+        _compare(run, [_last_row_hidden(tensor) for tensor in given], shapes, (short, long), keeps_masks=True)
+    return _compare(run, given, shapes, (short, long), keeps_masks=not axis.per_batch)
+
+
+def _compare(run: Run, given: list[torch.Tensor], shapes: Shapes, sizes: tuple[int, int], keeps_masks: bool) -> Places:
     quiet = [tensor.new_empty(shape) for tensor, shape in zip(given, shapes, strict=True)]
     for buffer, tensor in zip(quiet, given, strict=True):
         fill_corner(buffer, tensor)
-    loud = [_loud(tensor, zeros, keeps_masks=not axis.per_batch) for tensor, zeros in zip(given, quiet, strict=True)]
+    loud = [
+        zeros if keeps_masks and _is_mask(tensor) else _loud(tensor, zeros.shape)
+        for tensor, zeros in zip(given, quiet, strict=True)
+    ]
     expected, padded = run(given), run(quiet)
     places = [
         (index, dimension)
         for index, (a, b) in enumerate(zip(expected, padded, strict=True))
         for dimension in range(a.ndim)
-        if (a.shape[dimension], b.shape[dimension]) == (short, long)
+        if (a.shape[dimension], b.shape[dimension]) == sizes
     ]
-    trial, at = Padding({axis.name: (top, places)}), {axis.name: short}
+    trial, at = Padding({"": (sizes[1], places)}), {"": sizes[0]}
     Tolerance(DEFAULT_TOLERANCE).accept(relative_error(list(expected), trial.cut(padded, at)))
     _SAME.accept(relative_error(trial.cut(padded, at), trial.cut(run(loud), at)))
     return places
 
 
-def _loud(tensor: torch.Tensor, zeros: torch.Tensor, keeps_masks: bool) -> torch.Tensor:
-    """As `zeros`, but padded with values that would show in any answer that reads them."""
-    if keeps_masks and bool(((tensor == 0) | (tensor == 1)).all()):
-        return zeros
-    loud = resized(tensor, zeros.shape)
+def _is_mask(tensor: torch.Tensor) -> bool:
+    return bool(((tensor == 0) | (tensor == 1)).all())
+
+
+def _last_row_hidden(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.ndim < 2 or not _is_mask(tensor):
+        return tensor
+    return torch.cat([tensor[:-1], torch.zeros_like(tensor[-1:])])
+
+
+def _loud(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """`tensor`, padded with values that would show in any answer that reads them."""
+    loud = resized(tensor, shape)
     if loud.is_floating_point():
         loud = _LOUD * loud.abs()
     loud.as_strided(tensor.shape, loud.stride()).copy_(tensor)
