@@ -116,3 +116,11 @@ def aitune_run_job(job: Job, cancelled: Flag) -> bool | None:
 @hookspec
 def aitune_event(event: Event) -> None:
     """Observe a tuning run."""
+
+
+@hookspec
+def aitune_add_commands(commands: Any) -> None:
+    """Add subcommands of `aitune` to `commands`, which is what argparse's `add_subparsers` returns.
+
+    Each sets the default `run` to a function that takes the parsed options, and returns the exit status or None.
+    """

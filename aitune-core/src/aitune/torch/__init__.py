@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from aitune._builtin.inspect.info import InspectedModulesInfo
     from aitune._builtin.jit.settings import jit_config
     from aitune._builtin.optimize import optimize
+    from aitune._builtin.pretrained.checkpoint import from_checkpoint
     from aitune._builtin.profile.api import profile
     from aitune._builtin.telemetry.runs import snapshot_tuning_data
     from aitune._builtin.tune import get_report, tune
@@ -43,6 +44,7 @@ _HOMES = {
     "TuningReport": "aitune._report.report",
     "batched": "aitune._builtin.batching.api",
     "config": "aitune._base.config",
+    "from_checkpoint": "aitune._builtin.pretrained.checkpoint",
     "get_report": "aitune._builtin.tune",
     "inspect": "aitune._builtin.inspect.api",
     "invalidate": "aitune._runtime.find",
@@ -67,6 +69,7 @@ __all__ = [
     "TuningReport",
     "batched",
     "config",
+    "from_checkpoint",
     "get_report",
     "inspect",
     "invalidate",

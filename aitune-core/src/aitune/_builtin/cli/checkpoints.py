@@ -16,7 +16,7 @@ from aitune._report.report import TuningReport, joined
 from aitune.errors import CheckpointError
 
 
-def _location(file: str) -> Location:
+def location_of(file: str) -> Location:
     if not file or Path(file).is_dir():
         raise IsADirectoryError(f"{file!r} is a folder. Name the .ait file.")
     return Location(Path(file).absolute()) if Path(file).is_file() else place_to_load(file, None)
@@ -34,7 +34,7 @@ def _problems(archive: Archive) -> list[str]:
 
 
 def show(options: argparse.Namespace) -> None:
-    with folder.opened(_location(options.file)) as archive, reading(archive.path):
+    with folder.opened(location_of(options.file)) as archive, reading(archive.path):
         manifest, host = archive.manifest, archive.manifest["host"]
         say(f"{archive.path}: format {manifest['format']}, {size_text(archive.size)}")
         say(f"Built on {host['device_name']} ({host['gpu_architecture'] or host['platform']})")
@@ -68,7 +68,7 @@ def _draw(checkpoint: Path, reports: list[TuningReport], target: Path) -> None:
 
 def verify(options: argparse.Namespace) -> int:
     """0 for a checkpoint that is whole and can run here, 3 for one that is whole only. Damage raises."""
-    with folder.opened(_location(options.file)) as archive, reading(archive.path):
+    with folder.opened(location_of(options.file)) as archive, reading(archive.path):
         folder.verify(archive)
         sums = "its sums file agrees" if archive.has_sums else "it has no sums file"
         say(f"{archive.path}: OK. All {len(archive.files)} files match their hashes, and {sums}.")

@@ -145,7 +145,7 @@ def _filled(group: list[Any], size: int, peers: list[Any]) -> Any:
 
 def open_items(dataset: Any) -> Batches:
     """For what makes its own batches, from a list of pairs, chats, pictures or clips."""
-    if isinstance(dataset, (DataLoaderFactory, DataLoader, Mapping, torch.Tensor, np.ndarray)):
+    if isinstance(dataset, (Batches, DataLoaderFactory, DataLoader, Mapping, torch.Tensor, np.ndarray)):
         return open_dataset(dataset)
     items = _indexable(dataset)
 

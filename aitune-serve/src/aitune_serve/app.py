@@ -1,0 +1,77 @@
+"""The application for one checkpoint."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import prometheus_client
+import torch
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+import aitune.torch as ait
+from aitune.errors import AITuneError
+from aitune_serve.errors import RequestError, internal_error
+from aitune_serve.guard import Guard
+from aitune_serve.metrics import Metrics
+from aitune_serve.protocol import json_response
+from aitune_serve.routes.base import Route
+from aitune_serve.routes.chat import Chat
+from aitune_serve.routes.embeddings import Embeddings
+from aitune_serve.routes.images import Images
+from aitune_serve.routes.predict import PARAMETERS, Predict
+from aitune_serve.routes.rerank import Rerank
+from aitune_serve.routes.transcriptions import Transcriptions
+from aitune_serve.settings import Settings
+
+_BY_CLASS: dict[str, type[Route]] = {
+    "SentenceTransformer": Embeddings,
+    "CrossEncoder": Rerank,
+    "DiffusionPipeline": Images,
+    "TextGenerationPipeline": Chat,
+    "AutomaticSpeechRecognitionPipeline": Transcriptions,
+}
+_NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "operation_spans", "auto_configure"), False)
+
+
+def create_app(settings: Settings) -> Guard:
+    """Load the model and warm it up. Nothing answers before that, `/health` included."""
+    try:
+        model = ait.from_checkpoint(settings.checkpoint, settings.device)
+    except ValueError as error:  # no such device
+        raise AITuneError(str(error)) from error
+    metrics = Metrics(model)
+    route = _route_class(model)(model, settings, metrics)
+    with torch.no_grad():
+        route.warm_up()
+
+    async def health(request: Request) -> Response:
+        return json_response({"status": "ok"})
+
+    async def report(request: Request) -> Response:
+        text = prometheus_client.generate_latest(metrics.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    async def fail(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            hint = f" This model is served at POST {route.path}." if error.status_code in (404, 405) else ""
+            error = RequestError(f"{error.detail.rstrip('.')}.{hint}", status=error.status_code)
+        return (error if isinstance(error, RequestError) else internal_error()).response()
+
+    # No generated pages: they load their scripts from elsewhere.
+    app = FastAPI(openapi_url=None, redirect_slashes=False, telemetry=_NO_TELEMETRY)
+    app.add_route(route.path, route.handle, ["POST"])
+    app.add_route("/health", health)
+    app.add_route("/metrics", report)
+    for kind in (RequestError, HTTPException, Exception):
+        app.add_exception_handler(kind, fail)
+    return Guard(app, [route.path], settings, metrics)
+
+
+def _route_class(model: Any) -> type[Route]:
+    for cls in type(model).__mro__:
+        if cls.__name__ in _BY_CLASS:
+            return _BY_CLASS[cls.__name__]
+    if getattr(model, "task", None) in PARAMETERS:
+        return Predict
+    raise AITuneError(f"There is no route for a {type(model).__name__}. Upgrade aitune-serve.")

@@ -1,0 +1,1 @@
+"""One route for each kind of model."""
