@@ -174,7 +174,8 @@ def test_the_oldest_entries_go_when_it_is_full():
     for name in "abcd":
         with store.graph_folder(name, "key") as folder:
             (folder / "artifact").write_bytes(bytes(10**6))
-    assert [entry.path.name[0] for entry in store.entries()] == ["c", "d"]
+    tuned(nn.Linear(4, 2), X)
+    assert [entry.path.name[0] for entry in store.entries()] == ["c", "d", "L"]
 
 
 def test_clearing_spares_what_is_not_ours_and_what_is_serving(builds, capsys):

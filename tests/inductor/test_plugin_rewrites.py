@@ -40,7 +40,7 @@ class Wave(torch.nn.Module):
         self.tied.weight = self.first.weight
 
     def angles(self, x):
-        return 0.1 * self.tied(self.second(self.first(x).relu_()))
+        return 0.1 * self.tied(self.second(self.first(x).relu_())).tanh()
 
     def forward(self, x):
         return self.angles(x).sin()

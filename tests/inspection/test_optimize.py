@@ -53,7 +53,7 @@ def test_an_obstacle_sends_tuning_to_the_children():
     assert isinstance(fast, ait.Module) and model.count == 0
     assert selected(fast) == ["blocks.0", "blocks.1", "blocks.2"]
     fast(DATA)
-    assert served(fast) == (3, 1) and model.count == 1
+    assert served(fast) == (3, 0) and model.count == 1
 
 
 def test_failed_builds_send_tuning_to_the_children():

@@ -116,8 +116,9 @@ class Rewritten(ExportedProgram):
         return [f"{count} times {name}" for name, count in self.kernels.items()]
 
 
-def test_an_encoder_decoders_step_passes_tuning_and_gives_the_same_tokens(device):
-    model = build("bart", device)
+@pytest.mark.gpu
+def test_an_encoder_decoders_step_passes_tuning_and_gives_the_same_tokens():
+    model = build("bart", "cuda")  # the interpreter would take minutes over every probe
     fast = ait.Module(model, strategy=forced(Rewritten()))
     report = ait.tune(lambda **batch: fast.generate(**batch, max_new_tokens=3), prompts(model, 5, 7), batch_sizes=[2])
     assert {"2 times attention 2 entry", "2 times attention 2"} <= set(trials(fast)["ExportedProgram"].notes), report

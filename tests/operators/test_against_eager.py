@@ -35,6 +35,7 @@ NOT_IN_TENSORRT_RTX = {
     "cross_entropy": "CrossEntropy",
     "index_add": "ScatterND",
     "index_put, accumulating": "ScatterND",
+    "max_pool2d, dilated": "MaxPool",
     "scatter_add": "ScatterElements",
     "scatter_reduce, amax": "ScatterElements",
     "scatter_reduce, amin of the sources": "ScatterElements",

@@ -355,10 +355,10 @@ def test_backends_must_be_a_list_of_instances(backends):
 
 
 def test_a_rival_that_is_too_noisy_to_beat_eager_does_not_unseat_one_that_does():
-    clock, costs = Clock(), itertools.cycle([30, 45, 62, 105, 140])
-    backends = [Paced("steady", clock, lambda _: 70), Paced("noisy", clock, lambda _: next(costs))]
+    clock, costs = Clock(), itertools.cycle([40, 41, 62, 105, 140])
+    backends = [Paced("steady", clock, lambda _: 65), Paced("noisy", clock, lambda _: next(costs))]
     strategy = FastestStrategy(backends, profiling_config=clock.config())
-    fast = ait.optimize(Costly(clock, lambda _: 80), torch.randn(1, 4), strategy=strategy, batch_sizes=[1])
+    fast = ait.optimize(Costly(clock, lambda _: 70), torch.randn(1, 4), strategy=strategy, batch_sizes=[1])
     assert {name: trial.status for name, trial in trials(fast).items()} == {"steady": "selected", "noisy": "slower"}
 
 

@@ -54,7 +54,7 @@ def test_setup_logging_sends_progress_to_a_file_once(tmp_path, monkeypatch):
         logging.getLogger("aitune").setLevel(logging.NOTSET)
         for handler in logging.root.handlers:
             handler.close()
-    assert (tmp_path / "run.log").read_text().count("INFO|Tuning Sequential graph_0") == 1
+    assert (tmp_path / "run.log").read_text().count("INFO|Tuning Sequential\n") == 1
 
 
 @pytest.mark.parametrize("name", ["<i>x</i>", "=1+1", "[bold]x[/bold]", "../../x", "\x1b[2Jx"])

@@ -25,10 +25,10 @@ def steps(monkeypatch):
     """The rows of each step that the scheduler runs."""
     rows, step = [], ModelRunner.step
 
-    def counted(runner, tokens):
+    def counted(runner, tokens, *rest):
         if threading.current_thread().name == "aitune-generate":
             rows.append(len(tokens))
-        return step(runner, tokens)
+        return step(runner, tokens, *rest)
 
     monkeypatch.setattr(ModelRunner, "step", counted)
     return rows

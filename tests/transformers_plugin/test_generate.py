@@ -432,7 +432,8 @@ def test_a_generate_that_falls_back_takes_no_cache_apart_and_warns_in_a_line(rec
 
     monkeypatch.setattr(dispatcher, "extend_key", counted)
     same((model, fast), batch, **options)
-    assert len(keyed) == 1 and own.stats.reasons.total() == 9
+    # Where such calls were recorded, the model's parts are tuned and count for themselves.
+    assert len(keyed) == 1 and own.stats.reasons.total() == (0 if recorded else 9)
     assert recorded or (f"a DynamicCache as {CACHE}, and no tuned call" in warned() and "Tune with" not in warned())
 
 

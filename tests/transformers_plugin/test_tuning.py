@@ -103,8 +103,8 @@ def test_a_step_is_kept_at_each_batch_size_where_the_whole_call_is_no_slower(cos
         before = served(fast)[0]
         fast.generate(**prompts(model, *[5] * size), max_new_tokens=4)
         assert served(fast)[0] - before == (cost < 1)
-        assert (f"a whole call runs at 1.60x the original's speed at batch {size}" in trial.notes) == (cost < 1)
-        assert (f"slower than the original's at batch {size}" in trial.reason) == (1 < cost < 4)
+        assert (f"a whole call runs at 1.60x eager's speed at batch {size}" in trial.notes) == (cost < 1)
+        assert (f"slower than eager's at batch {size}" in trial.reason) == (1 < cost < 4)
 
 
 @pytest.mark.parametrize("name", ["llama", "t5", "whisper"])

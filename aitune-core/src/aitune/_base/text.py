@@ -20,3 +20,8 @@ def summary(error: BaseException, limit: int = 300) -> str:
     text = " ".join(str(error).split())
     text = text if len(text) <= limit else text[: limit - 3] + "..."
     return text if type(error).__module__ == "aitune.errors" else f"{type(error).__name__}: {text}".rstrip(": ")
+
+
+def label(name: str, class_name: str) -> str:
+    """A module in a message. The parts of a `Sequential` are named by numbers, which alone say nothing."""
+    return f"{class_name} (part {name})" if name[:1].isdigit() and class_name else name

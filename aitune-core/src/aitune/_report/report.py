@@ -62,9 +62,10 @@ class ModuleReport:
     name: str
     graphs: list[GraphReport] = attrs.Factory(list)
     reason: str = ""
+    class_name: str = ""
 
     def to_dict(self) -> dict[str, Any]:
-        return {"name": self.name, "reason": self.reason, "graphs": [graph.to_dict() for graph in self.graphs]}
+        return {**attrs.asdict(self, recurse=False), "graphs": [graph.to_dict() for graph in self.graphs]}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> ModuleReport:

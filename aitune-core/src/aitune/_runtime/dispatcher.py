@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from aitune._base.intercept import Args, Kwargs
-from aitune._base.text import summary
+from aitune._base.text import label, summary
 from aitune._base.torch_private import any_autocast
 from aitune._runtime.audit import AuditSchedule
 from aitune._runtime.keys import extend_key, positions
@@ -37,7 +37,8 @@ class Dispatcher:
     """Serves one module's calls from its plans."""
 
     def __init__(self, module: torch.nn.Module, name: str, plans: Sequence[Plan] = (), quiet: bool = False) -> None:
-        self.module, self.plans, self.stats = module, list(plans), CallStats(name, quiet)
+        self.module, self.plans = module, list(plans)
+        self.stats = CallStats(label(name, type(module).__name__), quiet)
         self._binder = Binder(module.forward)
         self._table: dict[Any, Serve | Fallback] = {}
         # They outlive the table's entries, whose keys hold numbers too.

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from aitune._base.text import label
 from aitune._runtime.adapter import ModuleAdapter
 from aitune._runtime.dispatcher import Dispatcher
 from aitune._runtime.plan import Plan
@@ -78,7 +79,8 @@ class WrapperState:
             self.declared = parse_dynamic_shapes(dynamic_shapes)
         if strategy is not None or strategies is not None:
             self.strategy, self.strategies = strategy, None if strategies is None else list(strategies)
-        self.name = self.dispatcher.stats.name = name or self.name
+        self.name = name or self.name
+        self.dispatcher.stats.name = label(self.name, type(self.module).__name__)
         if self.step and self.adapter:
             self.step.configure(f"{self.name}.{self.adapter.step_name}", strategy, strategies)
 

@@ -23,7 +23,7 @@ from aitune._search.config import SearchConfig
 from aitune._search.load import LoadMeter
 from aitune._search.timing import Timings, alone_on, time_in_turns
 from aitune._spec.bucket import Bucket
-from aitune._spec.compare import Tolerance, floating_error, is_finite, relative_error, tensor_error
+from aitune._spec.compare import DEFAULT_TOLERANCE, Tolerance, floating_error, is_finite, relative_error, tensor_error
 from aitune._spec.graph import cloned
 from aitune._spec.state import same_values
 from aitune._spec.tree import flatten
@@ -143,8 +143,12 @@ def _judge(answers: Answers, tolerance: Tolerance, noise: float) -> CheckResult:
 def _check_edge_values(task: Task, backend: Backend, check: CheckResult) -> None:
     assert check.tolerance is not None and check.error is not None
     run, rounds = runner_of(backend, task.spec), check.error > _FP32_ERROR
-    # A user's own metric is meant for real inputs, so then only NaN and infinity count.
-    limit = math.inf if check.tolerance.metric else max(check.tolerance.limit, _EDGE_ALLOWANCE * check.error)
+    # A user's own metric, and quantisation that the user admitted, are meant for values like the samples'.
+    # Then only NaN and infinity count.
+    is_lossy = rounds and backend.default_tolerance is not None and check.tolerance.limit > DEFAULT_TOLERANCE
+    limit = (
+        math.inf if check.tolerance.metric or is_lossy else max(check.tolerance.limit, _EDGE_ALLOWANCE * check.error)
+    )
     for name, probe in task.reference.edge_probes.items():
         if probe.shapes not in check.shapes:
             continue

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from aitune._base.intercept import identity
-from aitune._base.text import printable
+from aitune._base.text import label, printable
 from aitune._runtime.wrapper_state import WrapperState
 from aitune._search.search import Search
 
@@ -25,8 +25,10 @@ def warn_of_fallbacks(searches: Mapping[WrapperState, list[Search]], winners: Se
         for report in (search.report for search in own):
             report.tuned_in_parts = is_replaced
             if report.reason not in ("", DRY_RUN) and not is_replaced:
-                name = f"{wrapped.name} {report.name}" if len(own) > 1 else wrapped.name
-                names.setdefault(report.reason.rstrip("."), []).append(name)
+                name = label(wrapped.name, type(wrapped.module).__name__)
+                names.setdefault(report.reason.rstrip("."), []).append(
+                    f"{name} {report.name}" if len(own) > 1 else name
+                )
     for reason, (first, *others) in names.items():
         also = f" (and {len(others)} more)" if others else ""
         logger.warning(printable(f"{first}{also} falls back to eager: {reason}."))

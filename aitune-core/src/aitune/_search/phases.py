@@ -47,7 +47,7 @@ def time_limit(limits: Mapping[str, float | None]) -> Iterator[None]:
     def interrupt(*_: Any) -> None:
         raise _Overdue
 
-    start, handler = time.monotonic(), signal.signal(signal.SIGALRM, interrupt)
+    start, handler = time.perf_counter(), signal.signal(signal.SIGALRM, interrupt)
     pending, interval = signal.setitimer(signal.ITIMER_REAL, min(max(seconds, 1e-3), _LONGEST_TIMER_S))
     try:
         yield
@@ -57,4 +57,4 @@ def time_limit(limits: Mapping[str, float | None]) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, handler)
         if pending:
-            signal.setitimer(signal.ITIMER_REAL, max(1e-3, pending - (time.monotonic() - start)), interval)
+            signal.setitimer(signal.ITIMER_REAL, max(1e-3, pending - (time.perf_counter() - start)), interval)

@@ -126,9 +126,8 @@ class Run:
         for wrapped, recording in recordings.items():
             tasks = self._learn_tasks(wrapped, recording)
             reports = [GraphReport(task.spec.name, str(task.spec.input_spec), task.calls) for task in tasks]
-            self.report.modules.append(
-                ModuleReport(wrapped.name, reports, "" if tasks else "no call could be recorded")
-            )
+            reason = "" if tasks else "no call could be recorded"
+            self.report.modules.append(ModuleReport(wrapped.name, reports, reason, type(wrapped.module).__name__))
             self.searches[wrapped] = []
             for task, report, strategy in zip(tasks, reports, _strategies(wrapped, tasks), strict=False):
                 policy = strategy.__aitune_policy__(self.options, self.config)
@@ -197,7 +196,8 @@ class Run:
             return
         configs = [search.config for wrapped in winners for search in self.searches[wrapped]]
         recorded = self.recorders[0].call_seconds.get(size, [])
-        check = WholeCallCheck(func, list(self.searches), torch.device(report.host["device"]), self._last_moment)
+        timer, device = configs[0].profiling.measuring_strategy, torch.device(report.host["device"])
+        check = WholeCallCheck(func, list(self.searches), timer, device, self._last_moment)
         with phase("whole_call", spent=report.phases):
             if report.end_to_end_error is None:
                 report.end_to_end_error = check.error(self.recorders[-1].example, report)

@@ -141,11 +141,14 @@ class Search:
     def _phase(self, recipe: Recipe, name: str) -> Iterator[None]:
         """Its output goes to the log, and its failure costs only this candidate."""
         config = self.config
-        # An export that outlasts the budget would leave its job no time, so it gets no grace.
-        limits: dict[str, float | None] = {
-            "the time budget": config.seconds_left() + (0.0 if name == "prepare" else config.grace_s),
-            "build_timeout_s": config.build_timeout_s if name in ("prepare", "build") else None,
-        }
+        left = config.seconds_left()
+        # An export that outlasts the budget would leave its job no time, so it gets no grace. A build that could
+        # not be stopped in time is not thrown away for that.
+        if name != "prepare":
+            left = left + config.grace_s if left + config.grace_s > 0 else config.grace_s
+        limits = {"the time budget": left}
+        if name in ("prepare", "build") and config.build_timeout_s:
+            limits["build_timeout_s"] = config.build_timeout_s
         progress = self.progress[recipe]
         log = progress.folder / "build.log"
         self.update(recipe, log_file=str(log))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import logging
 import time
@@ -12,7 +13,7 @@ from typing import Any
 import attrs
 import torch
 
-from aitune._base.host import synchronized_time
+from aitune._base.host import synchronize
 from aitune._base.text import summary
 from aitune._capture.recorder import Batches, ExampleCall, copied, numbers_in, on_device_of
 from aitune._report.report import TuningReport
@@ -20,6 +21,7 @@ from aitune._runtime.plan import Plan
 from aitune._runtime.scope import diverted
 from aitune._runtime.wrapper_state import WrapperState
 from aitune._search.load import LoadMeter
+from aitune._search.profiling import ModelExecutionTimeMeasuringStrategy as Timer
 from aitune._search.search import Search
 from aitune._search.timing import LONG_TURN_MS, MAX_CALLS_A_LONG_TURN, MAX_SECONDS, MIN_ROUNDS, SPIN_S, alone_on, gain
 from aitune._spec.calls import autocast_state, inference
@@ -57,6 +59,7 @@ class WholeCallCheck:
 
     func: Callable[..., Any]
     wrappers: Sequence[WrapperState]
+    timer: Timer
     device: torch.device
     last_moment: float
 
@@ -83,7 +86,7 @@ class WholeCallCheck:
         timing, before = None, self._tuned_calls()
         with self._calling():
             calls = _fresh_calls(self.func, batches, size, len(recorded), device)
-            timing = _time_in_turns(self.func, calls, self.device, self.last_moment)
+            timing = _time_in_turns(self.func, calls, self.timer, self.device, self.last_moment)
         if timing is None or not self._is_reached():
             return None
         return attrs.evolve(timing, ran_tuned=self._tuned_calls() > before)
@@ -124,7 +127,7 @@ def _fresh_calls(
 
 
 def _time_in_turns(
-    func: Callable[..., Any], calls: Sequence[Sample], device: torch.device, last_moment: float
+    func: Callable[..., Any], calls: Sequence[Sample], timer: Timer, device: torch.device, last_moment: float
 ) -> Timing:
     """In each round, eager and the installed plans answer the same batches, long enough to include any waits."""
 
@@ -133,9 +136,8 @@ def _time_in_turns(
         time.sleep(SPIN_S)
         with preserved_randomness(), diverted() if is_eager else contextlib.nullcontext():
             for args, kwargs in map(copied, batches):
-                start = synchronized_time(device)
-                func(*args, **kwargs)
-                seconds += synchronized_time(device) - start
+                synchronize(device)
+                seconds += timer.time_call(functools.partial(func, *args, **kwargs), device) / 1e3
         return seconds
 
     with alone_on(device):

@@ -37,7 +37,8 @@ _DOING = {
 
 def _line(event: Event) -> str | None:
     if event.kind == "graph_started":
-        return f"Tuning {event.module}" if event.graph == "graph_0" else f"Tuning {event.module} {event.graph}"
+        name = f"part {event.module}" if event.module[:1].isdigit() else event.module
+        return f"Tuning {name}" if event.graph == "graph_0" else f"Tuning {name} {event.graph}"
     if event.kind == "phase_started" and event.phase in ("record", "find_max_batch_size", "compile", "build"):
         return f"{'  ' if event.graph else ''}{_DOING[event.phase]} {event.candidate}".rstrip()
     if event.kind == "trial_finished" and (trial := event.trial) and trial.latency_ms:

@@ -13,7 +13,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from aitune._base.text import printable
+from aitune._base.text import label, printable
 from aitune._report.trial import Trial
 
 if TYPE_CHECKING:
@@ -82,7 +82,9 @@ def _section(module: ModuleReport, graph: GraphReport, brief: bool) -> Iterator[
     was_tried = any(trial.status != "skipped" for trial in graph.trials)
     if brief and not was_tried and not graph.planned:
         return
-    name = f"{module.name} {graph.name}" if len(module.graphs) > 1 or not brief else module.name
+    name = label(module.name, module.class_name)
+    if len(module.graphs) > 1 or not brief:
+        name += f" {graph.name}"
     yield _text(f"{name} ({textwrap.shorten(graph.inputs, _INPUTS_WIDTH) if brief else graph.inputs})", "bold")
     if was_tried:
         yield _table(graph)

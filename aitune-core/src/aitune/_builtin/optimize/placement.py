@@ -33,9 +33,7 @@ class Placement:
     def wrap(self, place: Place) -> WrapperState:
         if isinstance(place.module, Module):
             return state_of(Module(place.module, strategy=self._strategy))
-        # The parts of a Sequential have only numbers, which say nothing in a message.
-        name = f"{type(self.obj).__name__}.{place.path}" if place.path[:1].isdigit() else place.path
-        wrapper = Module(place.module, name, self._strategy)
+        wrapper = Module(place.module, place.path, self._strategy)
         self._placed[state_of(wrapper)] = place
         place.replace(wrapper)
         return state_of(wrapper)
