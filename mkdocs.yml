@@ -20,6 +20,7 @@ nav:
   - pipelines.md
   - kernels.md
   - deploying.md
+  - serving.md
   - batching.md
   - inspection.md
   - just-in-time.md

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from pretrained_support import client_of, save_model
 from support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -58,6 +59,19 @@ class Environment:
         shown = run(self.python, "-c", MAIN_JOB.format(budget=4))
         assert shown.startswith(str(self.folder)) and "TorchInductor" in shown and "ONNXRuntime" in shown
         assert "usage: aitune" in run(self.folder / "bin/aitune", "--help")
+
+    def tunes_and_serves(self):
+        aitune, model = self.folder / "bin/aitune", save_model("embedder", self.folder / "model")
+        run(aitune, "tune", model, "--output", "m.ait", "--time-budget", "4")
+        shutil.rmtree(model)
+        outside = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        command = [aitune, "serve", "m.ait", "--port", "0"]
+        with subprocess.Popen(command, env=outside, stdout=subprocess.PIPE, text=True) as server:
+            try:
+                answer = client_of(server.stdout.readline().split()[-1]).embeddings.create(model="m", input="a cat")
+            finally:
+                server.terminate()
+        assert sum(value**2 for value in answer.data[0].embedding) == pytest.approx(1, abs=1e-3)
 
 
 @pytest.fixture
@@ -112,6 +126,7 @@ def test_each_members_wheel_with_the_core_alone(environment, checkout, tmp_path)
         shutil.rmtree(tmp_path / "alone")
     environment.install(*wheels.values())
     environment.runs_the_main_job()
+    environment.tunes_and_serves()
 
 
 def test_the_quickstart_without_a_network_says_so(tmp_path):

@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -19,6 +20,7 @@ from aitune.plugin import Job, plugin_manager
 from aitune.torch.backend import ONNXRuntimeBackend
 from aitune_ray.worker import CHUNK
 from backend_support import assert_serves
+from pretrained_support import client_of, save_model, tune_into
 from support import ROOT, mlp, run_python, trials, tuned
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
@@ -194,3 +196,38 @@ def test_replicas_of_the_serve_example_share_one_checkpoint_and_batch_as_the_str
     """
     monkeypatch.delenv("AITUNE_RAY_ADDRESS")
     run_python(code, cluster, env={"PYTHONPATH": os.pathsep.join([str(ROOT / "examples"), str(ROOT / "tests")])})
+
+
+def test_aitune_serve_runs_as_replicas_until_sigterm(cluster, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    model = save_model("embedder", tmp_path / "model")
+    checkpoint, texts = tune_into(tmp_path, model), [f"text {number}" for number in range(32)]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    # The command itself, on a connection that keeps the replicas' own listeners on loopback.
+    code = """if True:
+        import os, sys, ray
+        from aitune._builtin.cli import main
+        setup = {"worker_process_setup_hook": "ray_jobs.stay_on_loopback"}
+        ray.init(os.environ["AITUNE_RAY_ADDRESS"], log_to_driver=False, runtime_env=setup)
+        status = main(sys.argv[1:])
+        print(list(ray.serve.status().applications))
+        ray.serve.shutdown()
+        sys.exit(status)
+    """
+    options = ["serve", checkpoint, "--replicas", "2", "--port", str(port), "--api-key", "secret"]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests/ray_plugin")}
+    with subprocess.Popen([sys.executable, "-c", code, *options], env=environment, stdout=subprocess.PIPE) as server:
+        try:
+            url = server.stdout.readline().decode().split()[-1]
+            create = client_of(url, "secret").embeddings.create
+            with ThreadPoolExecutor(8) as pool:
+                answers = list(pool.map(lambda text: create(model="m", input=text).data[0].embedding, texts))
+            with pytest.raises(Exception, match="API key is missing or wrong"):
+                client_of(url).embeddings.create(model="m", input="a")
+        finally:
+            server.terminate()
+        assert server.stdout.read() == b"[]\n" and server.wait() == 0
+    expected = SentenceTransformer(str(model), device="cpu").encode(texts)
+    assert answers == [pytest.approx(vector.tolist(), abs=1e-5) for vector in expected]

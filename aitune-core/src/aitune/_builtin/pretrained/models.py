@@ -16,9 +16,10 @@ def load_model(source: str, task: str, device: torch.device, trust_remote_code: 
         return cls(source, device=str(device), trust_remote_code=trust_remote_code).eval()
     if task in (tasks.TEXT_TO_IMAGE, tasks.UNCONDITIONAL):
         return load_diffusion(source, trust_remote_code=trust_remote_code).to(device)
-    pipeline = library("transformers").pipeline(task, source, device=device, trust_remote_code=trust_remote_code)
-    if task == tasks.TRANSCRIPTION and pipeline.model.can_generate():
-        pipeline.generation_config.num_beams = 1  # the pipeline's default of five beams would run untuned
+    # The speech pipeline's default of five beams would run untuned.
+    options = {"num_beams": 1} if task == tasks.TRANSCRIPTION else {}
+    make = library("transformers").pipeline
+    pipeline = make(task, source, device=device, trust_remote_code=trust_remote_code, **options)
     if task == tasks.GENERATION and pipeline.tokenizer.pad_token is None:
         pipeline.tokenizer.pad_token = pipeline.tokenizer.eos_token
     return pipeline
