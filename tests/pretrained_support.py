@@ -79,6 +79,20 @@ def audio_classifier(folder):
     hf.Wav2Vec2FeatureExtractor().save_pretrained(folder)
 
 
+def speech_model(folder):
+    """Whisper's own tokenizer and settings, which are a small download, around a model with a window of 2 seconds."""
+    import transformers as hf
+
+    name, halves = "openai/whisper-tiny", ("encoder", "decoder")
+    sizes = {f"{half}_{key}": size for half in halves for key, size in (("layers", 1), ("attention_heads", 2))}
+    config = hf.WhisperConfig.from_pretrained(name, d_model=32, max_source_positions=100, init_std=0.3, **sizes)
+    model = hf.WhisperForConditionalGeneration(config)
+    model.generation_config = hf.GenerationConfig.from_pretrained(name, max_new_tokens=12)
+    model.save_pretrained(folder)
+    hf.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    hf.WhisperFeatureExtractor(chunk_length=2).save_pretrained(folder)
+
+
 def text_to_image(folder):
     import diffusers
     import transformers as hf
@@ -103,6 +117,7 @@ MODELS = {
     "chat": chat_model,
     "vision": vision_model,
     "audio": audio_classifier,
+    "speech": speech_model,
     "painter": text_to_image,
 }
 

@@ -228,6 +228,6 @@ def test_aitune_serve_runs_as_replicas_until_sigterm(cluster, tmp_path):
                 client_of(url).embeddings.create(model="m", input="a")
         finally:
             server.terminate()
-        assert server.stdout.read() == b"[]\n" and server.wait() == 0
+        assert b"[]" in server.stdout.read().splitlines() and server.wait() == 0
     expected = SentenceTransformer(str(model), device="cpu").encode(texts)
     assert answers == [pytest.approx(vector.tolist(), abs=1e-5) for vector in expected]

@@ -234,11 +234,11 @@ def test_streamed_text_splits_no_character_and_keeps_what_only_began_like_a_stop
 
 
 @pytest.mark.slow
-def test_transcription(tmp_path):
-    name, clip = "openai/whisper-tiny", tone(2)
+def test_transcription(folder_of, tmp_path):
+    name, clip = str(folder_of("speech")), tone(2)
     pipe = transformers.pipeline("automatic-speech-recognition", name, device="cpu")
     expected = pipe(clip, generate_kwargs={"num_beams": 1, "language": "en"})["text"].strip()
-    soundfile.write(tmp_path / "sample.flac", tone(1), 8000)
+    soundfile.write(tmp_path / "sample.flac", tone(0.5), 8000)
     with served_here(tune_into(tmp_path, name, "--data", tmp_path / "sample.flac")) as url:
         create = client_of(url).audio.transcriptions.create
         answer = create(model="any", file=("a.wav", wav(clip)), language="en")
