@@ -72,10 +72,10 @@ class Metadata(MetadataHookInterface):
         metadata["dependencies"] = []
         metadata["optional-dependencies"] = {extra: [] for extra in _SETS["extras"]}
         bundled = list(MEMBERS.values()) if BUNDLING else []
-        plugins = {
-            name: target for p in bundled for name, target in p.get("entry-points", {}).get("aitune", {}).items()
-        }
-        metadata["entry-points"] = {"aitune": plugins} if plugins else {}
+        metadata["entry-points"] = {}
+        for project in bundled:
+            for group, targets in project.get("entry-points", {}).items():
+                metadata["entry-points"].setdefault(group, {}).update(targets)
         metadata["scripts"] = {name: target for p in bundled for name, target in p.get("scripts", {}).items()}
 
 

@@ -16,6 +16,9 @@ settings.load_profile("seeded")
 # Or importing onnxruntime would contact its makers.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
+# Or the warnings that a test sees would depend on the host's disk.
+os.environ["AITUNE_CACHE_MIN_FREE_BYTES"] = "0"
+
 # A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C need it to raise.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -13,6 +13,7 @@ import torch
 
 from aitune.plugin import (
     Backend,
+    BackendConfig,
     Candidate,
     CompiledBackend,
     CudaGraphs,
@@ -57,7 +58,7 @@ def _names(_: Any, field: Any, names: Any) -> None:
 
 
 @attrs.define
-class TorchInductorAotBackendConfig:
+class TorchInductorAotBackendConfig(BackendConfig):
     """`inductor_configs` are Inductor's own settings. `freezing` folds the weights into the code as constants.
 
     `rewrites` are made to the exported graph first: True for all that suit the device, or a tuple of names.

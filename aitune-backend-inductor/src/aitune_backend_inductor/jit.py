@@ -17,6 +17,7 @@ import torch
 from aitune.errors import BackendUnavailableError, NotCoveredError
 from aitune.plugin import (
     Backend,
+    BackendConfig,
     Candidate,
     CudaGraphs,
     GraphSpec,
@@ -48,7 +49,7 @@ _serial = itertools.count()
 
 
 @attrs.define
-class TorchInductorJitBackendConfig:
+class TorchInductorJitBackendConfig(BackendConfig):
     """The arguments of `torch.compile`. `freezing` folds the weights into the code as constants."""
 
     fullgraph: bool = False

@@ -13,6 +13,7 @@ import torch
 
 from aitune.errors import BackendUnavailableError
 from aitune.plugin import (
+    BackendConfig,
     Candidate,
     CompiledBackend,
     GraphSpec,
@@ -54,7 +55,7 @@ def _check_quantization(_: object, __: object, value: str | None) -> None:
 
 
 @attrs.define
-class ONNXRuntimeBackendConfig:
+class ONNXRuntimeBackendConfig(BackendConfig):
     """Without `use_dynamo`, the TorchScript tracer exports. `execution_provider` defaults to the device's own.
 
     `quantization="int8dq"` runs matrix products in int8 on the CPU, with activations quantised on each call.

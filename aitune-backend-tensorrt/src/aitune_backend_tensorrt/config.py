@@ -9,6 +9,7 @@ import attrs
 import torch
 from attrs.validators import ge, instance_of, le, optional
 
+from aitune.plugin import BackendConfig
 from aitune_backend_tensorrt.profile import ProfileMode, TensorRTProfile
 
 # The members of `tensorrt.HardwareCompatibilityLevel`, in the order of their values.
@@ -114,7 +115,7 @@ def _check_gpu(_: object, __: object, device: str) -> None:
 
 
 @attrs.define
-class TensorRTBackendConfig:
+class TensorRTBackendConfig(BackendConfig):
     """How to export and build.
 
     Attributes:

@@ -13,6 +13,7 @@ import torch
 
 from aitune.errors import BackendUnavailableError
 from aitune.plugin import (
+    BackendConfig,
     Candidate,
     CompiledBackend,
     GraphSpec,
@@ -35,7 +36,7 @@ _GUARD, _RANGE = "shapes.json", "range.json"
 
 
 @attrs.define
-class TorchTensorRTAotBackendConfig:
+class TorchTensorRTAotBackendConfig(BackendConfig):
     """`compile_config` goes to `torch_tensorrt.dynamo.compile`, and `pickle_protocol` to `torch_tensorrt.save`."""
 
     compile_config: Any = attrs.field(factory=settings.default_settings, validator=settings.check_settings)

@@ -14,6 +14,7 @@ import torch
 from aitune.errors import BackendUnavailableError
 from aitune.plugin import (
     Backend,
+    BackendConfig,
     Candidate,
     GraphSpec,
     Requirements,
@@ -30,7 +31,7 @@ _serial = itertools.count()
 
 
 @attrs.define
-class TorchTensorRTJitBackendConfig:
+class TorchTensorRTJitBackendConfig(BackendConfig):
     """`compile_config` becomes the options of `torch.compile`, which also takes `fullgraph` and `dynamic`."""
 
     compile_config: Any = attrs.field(factory=settings.default_settings, validator=settings.check_settings)

@@ -12,6 +12,7 @@ import torch
 from aitune.errors import BackendUnavailableError
 from aitune.plugin import (
     Backend,
+    BackendConfig,
     Candidate,
     CudaGraphs,
     GraphSpec,
@@ -37,7 +38,7 @@ _NOT_JSON = ("quantization_config", "filter_fn")
 
 
 @attrs.define(kw_only=True)
-class TorchAOBackendConfig:
+class TorchAOBackendConfig(BackendConfig):
     """What to quantise and how to compile it.
 
     Attributes:

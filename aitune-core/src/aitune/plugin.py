@@ -21,6 +21,7 @@ from aitune._base.events import Event
 from aitune._base.graph_rewrite import GraphRewrite
 from aitune._base.host import package_version
 from aitune._base.plugins import plugin_manager
+from aitune._builtin.compat.backend_config import BackendConfig
 from aitune._builtin.cuda_graphs.backend import CudaGraphs
 from aitune._builtin.cuda_graphs.cache import CudaGraphCache
 from aitune._builtin.cuda_graphs.capture import capture_cuda_graph
@@ -50,6 +51,7 @@ __all__ = [
     "Autocast",
     "Axis",
     "Backend",
+    "BackendConfig",
     "Candidate",
     "ChannelsLast",
     "CompiledBackend",

@@ -9,7 +9,7 @@ import sys
 import torch
 
 from aitune import hookimpl
-from aitune.plugin import ModuleAdapter, ValueAdapter
+from aitune.plugin import ModuleAdapter, ValueAdapter, config
 from aitune_transformers.caches import CacheAdapter
 from aitune_transformers.pipelines import ModelAdapter
 from aitune_transformers.sentences import RerankerAdapter, SentenceAdapter
@@ -31,6 +31,8 @@ def aitune_adapt_value(value_type: type) -> ValueAdapter | None:
 
 @hookimpl
 def aitune_adapt_module(module: torch.nn.Module) -> ModuleAdapter | None:
+    if not config.enable_transformers_integration:
+        return None
     cls = type(module)
     if _descends(cls, "sentence_transformers", "SentenceTransformer"):
         return SentenceAdapter()

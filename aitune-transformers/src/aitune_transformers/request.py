@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 import torch
-from transformers import DynamicCache, EncoderDecoderCache
+from transformers import DynamicCache, EncoderDecoderCache, StaticCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from aitune.errors import NotCoveredError
@@ -53,6 +53,8 @@ class Request:
     ) -> Request:
         """Raises `NotCoveredError` for a call that the original has to answer."""
         pad = generation_config._pad_token_tensor
+        if _is_made_static(arguments.get(CACHE), generation_config):
+            arguments[CACHE] = DynamicCache(config=model.config.get_text_config(decoder=True))
         self = cls(model, input_ids, logits_processor, stopping_criteria, generation_config, streamer, pad, arguments)
         if reason := "synced_gpus is on" if synced_gpus else _model_obstacle(model) or self._obstacle():
             raise NotCoveredError(reason)
@@ -172,6 +174,12 @@ def _is_given(name: str, value: Any) -> bool:
     """False may ask for something too, as `is_causal=False` does, unless it only declines a further result."""
     declines = value is False and name.startswith(("output_", "return_"))
     return value is not None and not declines
+
+
+def _is_made_static(cache: Any, config: Any) -> bool:
+    """`generate` made it for this call and does not return it, so the fast loop's own static cache can stand in."""
+    is_hidden = not getattr(cache, "_is_user_defined", False) and not config.return_dict_in_generate
+    return type(cache) is StaticCache and config.cache_implementation == "static" and is_hidden
 
 
 def _is_default_cache(cache: Any) -> bool:

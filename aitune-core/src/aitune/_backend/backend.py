@@ -19,6 +19,9 @@ from aitune.errors import CheckpointError, NotCoveredError
 Runner = Callable[[Sequence[torch.Tensor]], Any]
 """From a graph's tensors, in the order of its `input_spec`, to a result like eager's."""
 
+subclass_hooks: list[Callable[[type[Backend]], None]] = []
+"""Each is called with every subclass of `Backend` that is defined after it was added."""
+
 
 @attrs.frozen
 class Target:
@@ -86,6 +89,8 @@ class Backend(abc.ABC):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls.backend_id = vars(cls).get("backend_id") or class_name(cls)
+        for hook in subclass_hooks:
+            hook(cls)
 
     @abc.abstractmethod
     def build(

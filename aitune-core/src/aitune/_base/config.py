@@ -30,6 +30,7 @@ def _path(value: str | os.PathLike[str]) -> Path:
 
 _FLAG = attrs.validators.instance_of(bool)
 _SIZE: Any = [attrs.validators.instance_of((int, float)), attrs.validators.ge(0)]
+_COUNT: Any = [attrs.validators.instance_of((int, float)), attrs.validators.ge(1)]
 
 
 @attrs.define(on_setattr=attrs.setters.NO_OP)
@@ -45,6 +46,16 @@ class Config:
     guard_non_finite: bool = attrs.field(default=True, validator=_FLAG)
     cache_max_gb: float = attrs.field(default=20.0, validator=_SIZE)
     capture_among_threads: bool = attrs.field(default=False, validator=_FLAG)
+    max_num_samples_stored: float = attrs.field(default=1, validator=_COUNT)
+    enable_transformers_integration: bool = attrs.field(
+        factory=lambda: env_flag("AITUNE_TRANSFORMERS_INTEGRATION", default=True), validator=_FLAG
+    )
+    # Programs written for NVIDIA AITune set these. Nothing here depends on them.
+    enable_diffusers_integration: bool = attrs.field(
+        factory=lambda: env_flag("AITUNE_DIFFUSERS_INTEGRATION"), validator=_FLAG
+    )
+    min_num_samples: int = attrs.field(default=100, validator=_COUNT)
+    device_after_tuning: Any = "meta"
 
     @property
     def cache_dir(self) -> Path:

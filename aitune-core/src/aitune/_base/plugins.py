@@ -19,6 +19,7 @@ _BUILT_IN = (
     "aitune._builtin.libraries",
     "aitune._builtin.shared_weights.backend",
     "aitune._builtin.local_jobs.plugin",
+    "aitune._builtin.compat.disk_space",
     "aitune._builtin.console.progress",
     "aitune._builtin.telemetry.hardware",
     "aitune._builtin.telemetry.ranges",

@@ -10,6 +10,7 @@ import attrs
 import torch
 
 from aitune._backend.backend import Backend, Candidate, Runner, Target, checked_config, describe_config
+from aitune._builtin.compat.backend_config import BackendConfig
 from aitune._builtin.precision import autocasting
 from aitune._builtin.stacks import with_default_wrappers
 from aitune._spec.codec import decode_constant, encode_constant
@@ -17,7 +18,7 @@ from aitune._spec.graph import GraphSpec, Sample
 
 
 @attrs.define
-class TorchEagerBackendConfig:
+class TorchEagerBackendConfig(BackendConfig):
     """With autocast, results come back in eager's dtypes."""
 
     autocast_enabled: bool = False

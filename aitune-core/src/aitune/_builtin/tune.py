@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from aitune._builtin.compat.samples import with_either_reading
 from aitune._builtin.datasets.readers import open_dataset
 from aitune._report.report import TuningReport, joined
 from aitune._runtime.find import required_wrappers
@@ -68,7 +69,8 @@ def tune(
         raise TypeError(f"func must be callable, such as the wrapped module, not a {type(func).__name__}.")
 
     def find_plans(run: Run) -> None:
-        if not (searches := run.record(func, batches)):
+        searches = with_either_reading(dataset, batches, lambda read: run.record(func, read), lambda: not run.searches)
+        if not searches:
             raise TuningError(
                 "No samples were recorded: func reached no wrapped module. Call what ait.Module returned "
                 "(model = ait.Module(model)); calls through the old reference are not recorded."

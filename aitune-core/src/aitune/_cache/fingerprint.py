@@ -85,6 +85,8 @@ def settings(value: Any, depth: int = 0) -> Any:
         return _code(value.__code__), inner(
             [*cells, value.__defaults__, *(v for v in read if not isinstance(v, types.ModuleType))]
         )
+    if hasattr(value, "__aitune_key__"):
+        return _class(type(value)), inner(value.__aitune_key__())
     if attrs.has(type(value)):
         return _class(type(value)), inner(attrs.asdict(value, recurse=False))
     if dataclasses.is_dataclass(value) or (hasattr(value, "describe") and hasattr(value, "__dict__")):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import itertools
 import threading
@@ -24,6 +25,18 @@ from aitune._spec.calls import autocast_state, inference
 from aitune._spec.graph import Sample
 from aitune._spec.state import ModuleState, preserved_randomness, preserved_state
 from aitune._spec.tree import flatten, map_tensors
+
+current_batch_size: contextvars.ContextVar[int | None] = contextvars.ContextVar("batch_size", default=None)
+"""Of the batch that tuning is calling the user's function with."""
+
+
+@contextlib.contextmanager
+def batch_of(size: int | None) -> Iterator[None]:
+    token = current_batch_size.set(size)
+    try:
+        yield
+    finally:
+        current_batch_size.reset(token)
 
 
 @attrs.frozen
@@ -52,6 +65,7 @@ class ExampleCall:
 
     call: Sample
     numbers: list[torch.Tensor] | None  # of its result, or None if that is just one wrapper's
+    batch_size: int | None = None
 
 
 def copied(call: Sample, device: torch.device | None = None) -> Sample:
@@ -168,14 +182,13 @@ class Recorder:
     def _call(self, func: Callable[..., Any], call: Sample) -> None:
         first, self._results = self.example is None, []
         args, kwargs = copied(call, self._device)
-        with preserved_randomness() if first else contextlib.nullcontext():
+        with batch_of(self.batch_size), preserved_randomness() if first else contextlib.nullcontext():
             result = func(*args, **kwargs)
         if first:
             # A function that only returns one wrapper's result adds no error of its own.
             plain = len(self._results) == 1 and (result is self._results[0])
-            self.example = ExampleCall(
-                copied(call, self._device), None if plain else list(map(torch.clone, numbers_in(result)))
-            )
+            numbers = None if plain else list(map(torch.clone, numbers_in(result)))
+            self.example = ExampleCall(copied(call, self._device), numbers, self.batch_size)
 
     def undo_moves(self) -> None:
         for wrapped, reached in self.reached.items():

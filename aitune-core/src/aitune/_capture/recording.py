@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import torch
 
+from aitune._base.config import config
 from aitune._spec.calls import Autocast, Binder, autocast_state
 from aitune._spec.graph import Shapes, cloned, shapes_of
 from aitune._spec.tree import Path, Tree, builder, flatten
@@ -58,7 +59,7 @@ class _Subsample:
         self.largest = call if larger else self.largest
         if due:
             self.spaced.append(call)
-            if len(self.spaced) > SAMPLES_PER_BATCH_SIZE:
+            if len(self.spaced) > max(SAMPLES_PER_BATCH_SIZE, config.max_num_samples_stored):
                 self.spaced, self.stride = self.spaced[::2], self.stride * 2
 
     def kept(self) -> list[Call]:

@@ -12,6 +12,7 @@ from typing import Any
 import attrs
 import torch
 
+from aitune._base.config import config
 from aitune._base.text import summary
 from aitune._capture.edge_values import edge_values
 from aitune._capture.recording import subsample
@@ -61,7 +62,8 @@ class Reference:
         for size in sizes:
             if probe := self._at_batch_size(size):
                 self.by_batch_size[size] = probe
-        for tensors in subsample(recorded, MAX_RECORDED_PROBES):
+        wanted = int(min(config.max_num_samples_stored, len(recorded)))
+        for tensors in subsample(recorded, max(MAX_RECORDED_PROBES, wanted)):
             self._add_recorded(tensors)
         for edge in self._edges():
             self._derive(recorded[-1], edge)

@@ -53,7 +53,7 @@ def staging(folder: Path) -> Iterator[Path]:
         yield Path(name) / "contents"
 
 
-def tidy(folder: Path, keep: Path) -> None:
+def tidy(folder: Path, keep: Path | None) -> None:
     """Remove what earlier saves and loads left, and only that. The caller holds the exclusive lock."""
     for entry in folder.iterdir():
         if entry.name.startswith(_STAGING):

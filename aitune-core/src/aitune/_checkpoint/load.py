@@ -13,6 +13,7 @@ import attrs
 import torch
 
 from aitune._base.host import synchronize
+from aitune._base.output import quiet_libraries
 from aitune._base.text import printable, summary
 from aitune._cache.fingerprint import structure_key
 from aitune._checkpoint.archive import Archive, reading
@@ -56,6 +57,7 @@ def load(
     path: str | os.PathLike[str],
     storage: LocalTorchStorage | None = None,
     device_map: Mapping[str, Any] | None = None,
+    disable_external_logging: bool = False,
     *,
     allow_untuned: bool = False,
 ) -> Any:
@@ -69,12 +71,14 @@ def load(
         storage: Where relative paths go; `checkpoints/` by default.
         device_map: Devices by module name, with "" for everything. By default, each module goes to the
             kind of device that it was saved from.
+        disable_external_logging: Let other libraries log only errors meanwhile.
         allow_untuned: Where tuned code cannot run on this host, warn and load the weights alone.
     """
     parts = named_parts(obj)
     if not parts:
         raise TypeError(f"ait.load fills a module or a pipeline, and this {type(obj).__name__} holds no module.")
-    with opened(place_to_load(path, storage)) as archive:
+    quiet = quiet_libraries() if disable_external_logging else contextlib.nullcontext()
+    with quiet, opened(place_to_load(path, storage)) as archive:
         manifest = archive.manifest
         with reading(archive.path):
             check_fit(manifest["weights"], parts, archive.path)

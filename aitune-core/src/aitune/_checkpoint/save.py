@@ -38,6 +38,9 @@ def save(obj: Any, path: str | os.PathLike[str], storage: LocalTorchStorage | No
     states, location = required_wrappers(obj), place_to_save(path, storage)
     if location.archive.is_dir():
         raise CheckpointError(f"{location.archive} is a folder. Choose another name.")
+    if storage and not storage.overwrite_checkpoint_on_tune and location.archive.exists():
+        raise CheckpointError(f"{location.archive} exists, and overwrite_checkpoint_on_tune is off.")
+    keeps_folder = not (storage and storage.remove_checkpoint_after_tune)
     location.archive.parent.mkdir(parents=True, exist_ok=True)
     created = not location.folder.exists()
     with contextlib.suppress(FileExistsError):  # a file of that name is the user's, and the folder can be done without
@@ -55,14 +58,14 @@ def save(obj: Any, path: str | os.PathLike[str], storage: LocalTorchStorage | No
                     # In this order, a kill at any point leaves an archive with its own sums or with none.
                     location.sums.unlink(missing_ok=True)
                     packed.replace(location.archive)
-                if has_folder:
+                if has_folder and keeps_folder:
                     publish(contents, target)
             if alone:
-                tidy(location.folder, target)
+                tidy(location.folder, target if keeps_folder else None)
     finally:
-        if created:
+        if created or not keeps_folder:
             with contextlib.suppress(OSError):
-                location.folder.rmdir()  # empty only after a failure
+                location.folder.rmdir()  # only if it is empty
     return location.archive
 
 

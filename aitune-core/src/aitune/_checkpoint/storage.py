@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from pathlib import Path
 
 import attrs
+
+logger = logging.getLogger("aitune")
 
 SUFFIX = ".ait"
 
@@ -28,10 +31,32 @@ class Location:
 
 
 class LocalTorchStorage:
-    """Puts checkpoints with a relative path under `base_folder`."""
+    """Puts checkpoints with a relative path under `base_folder`.
 
-    def __init__(self, base_folder: str | os.PathLike[str] = "checkpoints") -> None:
+    Args:
+        base_folder: Where relative paths go.
+        compress_checkpoint: No effect: the `.ait` file is always written.
+        overwrite_checkpoint_on_tune: Off, saving over a checkpoint raises.
+        remove_checkpoint_after_tune: A save leaves the `.ait` file and its sums, and no unpacked folder.
+        sha_type: No effect: the sums are always SHA-256.
+    """
+
+    # On the class, for subclasses whose constructor does not call this one.
+    overwrite_checkpoint_on_tune, remove_checkpoint_after_tune = True, False
+
+    def __init__(
+        self,
+        base_folder: str | os.PathLike[str] = "checkpoints",
+        compress_checkpoint: bool = True,
+        overwrite_checkpoint_on_tune: bool = True,
+        remove_checkpoint_after_tune: bool = False,
+        sha_type: str = "256",
+    ) -> None:
         self.base_folder = Path(base_folder)
+        self.overwrite_checkpoint_on_tune = overwrite_checkpoint_on_tune
+        self.remove_checkpoint_after_tune = remove_checkpoint_after_tune
+        if str(sha_type) != "256":
+            logger.warning("sha_type=%r is ignored: a checkpoint's sums are SHA-256.", sha_type)
 
     def __repr__(self) -> str:
         return f"LocalTorchStorage(base_folder={str(self.base_folder)!r})"

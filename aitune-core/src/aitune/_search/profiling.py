@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 import torch
-from attrs.validators import deep_iterable, ge, gt, instance_of, le, min_len
+from attrs.validators import deep_iterable, ge, gt, instance_of, le, min_len, optional
 
 from aitune._base.host import synchronize
 
@@ -33,15 +33,28 @@ class ModelExecutionTimeMeasuringStrategy:
 
 @attrs.frozen
 class StableWindowMeasuringStopStrategy:
-    """Stops once the medians of the last window's two halves agree to `stability_percentage`."""
+    """Stops once the medians of the last window's two halves agree to `stability_percentage`.
+
+    With `max_cv_ratio`, it stops once the window's standard deviation over its mean is within that instead.
+    With any of the last three settings, calls are timed one by one: 10 to warm up and at most 100, unless given.
+    """
 
     window_size: int = attrs.field(default=16, validator=[instance_of(int), ge(1)])
     stability_percentage: float = attrs.field(default=95.0, validator=[gt(0), le(100)])
+    max_cv_ratio: float | None = attrs.field(default=None, kw_only=True, validator=optional(gt(0)))
+    warmup_samples: int | None = attrs.field(default=None, kw_only=True, validator=optional(ge(0)))
+    max_samples: int | None = attrs.field(default=None, kw_only=True, validator=optional(ge(1)))
+
+    @property
+    def counts_calls(self) -> bool:
+        return (self.max_cv_ratio, self.warmup_samples, self.max_samples) != (None, None, None)
 
     def is_stable(self, timings: Sequence[float]) -> bool:
         if len(timings) < max(2, self.window_size):
             return False
         window = timings[-max(2, self.window_size) :]
+        if self.max_cv_ratio is not None:
+            return statistics.stdev(window) <= self.max_cv_ratio * statistics.mean(window)
         low, high = sorted(map(statistics.median, (window[: len(window) // 2], window[len(window) // 2 :])))
         return low >= high * self.stability_percentage / 100
 
@@ -52,6 +65,11 @@ class ThroughputSaturatedProfilingStopStrategy:
 
     throughput_cutoff_threshold: float = attrs.field(default=0.05, validator=ge(0))
     throughput_backoff_limit: int = attrs.field(default=1, validator=ge(0))
+    min_throughput_gain_ratio: float | None = attrs.field(default=None, kw_only=True, validator=optional(ge(0)))
+
+    def __attrs_post_init__(self) -> None:
+        if self.min_throughput_gain_ratio is not None:  # another name for the threshold
+            object.__setattr__(self, "throughput_cutoff_threshold", self.min_throughput_gain_ratio)
 
     def last_gain(self, throughputs: Sequence[float]) -> int:
         """The index of the last size that was worth growing to."""
@@ -86,3 +104,7 @@ class ProfilingConfig:
     profiling_stop_strategy: ThroughputSaturatedProfilingStopStrategy = attrs.Factory(
         ThroughputSaturatedProfilingStopStrategy
     )
+
+    def __attrs_post_init__(self) -> None:
+        if isinstance(self.batching, Sequence):  # NVIDIA AITune 0.6 takes the batch sizes first
+            self.batching, self.batch_sizes = True, list(self.batching)

@@ -23,7 +23,7 @@ from aitune._base.plugins import install_hint, plugin_manager
 from aitune._base.text import printable, summary
 from aitune._cache import store
 from aitune._capture.learn import learn_tasks
-from aitune._capture.recorder import Batches, Recorder
+from aitune._capture.recorder import Batches, Recorder, batch_of
 from aitune._capture.recording import Recording
 from aitune._capture.task import Task
 from aitune._report.report import GraphReport, ModuleReport, TuningReport
@@ -161,15 +161,18 @@ class Run:
             report.end_to_end_error = max(error or 0.0 for error in errors)
         else:
             evaluator = Evaluator(self.config, torch.device(report.host["device"]))
-            report.end_to_end_error = pipeline_error(evaluator, func, example, self.searches)
+            with batch_of(example.batch_size):
+                report.end_to_end_error = pipeline_error(evaluator, func, example, self.searches)
 
 
 def _strategies(wrapped: WrapperState, tasks: Sequence[Task]) -> Sequence[Any]:
     if wrapped.strategies is not None:
-        if len(wrapped.strategies) < len(tasks):
-            given = len(wrapped.strategies)
+        given = len(wrapped.strategies)
+        if wrapped.is_step and (given, len(tasks)) == (2, 1):  # for prefill, which runs eager, and for decoding
+            return wrapped.strategies[1:]
+        if any(not task.findings.skip_reason for task in tasks[given:]):
             raise ValueError(f"{wrapped.name} has {len(tasks)} graphs, but strategies has {given}. Give one for each.")
-        return wrapped.strategies
+        return [*wrapped.strategies, *(wrapped.strategies[-1] for _ in tasks[given:])]
     select = plugin_manager().hook.aitune_select_strategy
     strategies = [wrapped.strategy or select(module=t.module, graph_spec=t.spec, device=t.device) for t in tasks]
     if None in strategies:

@@ -47,6 +47,8 @@ def time_in_turns(
     """
     timer, stop = config.measuring_strategy, config.measurement_stop_strategy
     synchronize(device)
+    if stop.counts_calls:
+        return _time_single_calls(calls, config, device, deadline)
     spins = device.type == "cpu" and len(calls) > 1 and torch.get_num_threads() > 1
 
     def take_turn(call: Callable[[], Any], count: int) -> float:
@@ -68,6 +70,25 @@ def time_in_turns(
         if done >= (3 if slow else MIN_ROUNDS) and (len(calls) == 1 or time.monotonic() > end):
             break
         if all(map(stop.is_stable, timings)):
+            break
+    return timings
+
+
+def _time_single_calls(
+    calls: Sequence[Callable[[], Any]], config: ProfilingConfig, device: torch.device, deadline: float
+) -> list[Timings]:
+    """As many calls as the user asked for, unless the time budget ends first."""
+    timer, stop = config.measuring_strategy, config.measurement_stop_strategy
+    for _ in range(10 if stop.warmup_samples is None else stop.warmup_samples):
+        for call in calls:
+            timer.time_call(call, device)
+        if time.monotonic() > deadline:
+            break
+    timings: list[Timings] = [[] for _ in calls]
+    for done in range(1, (stop.max_samples or 100) + 1):
+        for call, own in zip(calls, timings, strict=True):
+            own.append(timer.time_call(call, device))
+        if all(map(stop.is_stable, timings)) or (done >= MIN_ROUNDS and time.monotonic() > deadline):
             break
     return timings
 

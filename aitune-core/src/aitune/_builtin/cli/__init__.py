@@ -22,7 +22,8 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(run=run)  # by name, so that --help does not wait for torch
         return added
 
-    command("info", "info:info", "Show the device, the plugins, and why any cannot run here.")
+    info = command("info", "info:info", "Show the device, the plugins, and why any cannot run here.")
+    info.add_argument("--check", action="store_true", help="build a tiny model with each backend, and verify it")
     show = command("show", "checkpoints:show", "Show what a checkpoint holds, and its tuning report.")
     show.add_argument("file", metavar="FILE.ait")
     show.add_argument("--html", nargs="?", const="", metavar="REPORT.html", help="draw the report too (to FILE.html)")

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from aitune._builtin.compat.dynamic_shape_dataset import DynamicShapeDataset
 from aitune._builtin.datasets.collate import as_tensors, batch_length, collate, shape_key, take
 from aitune._capture.recorder import Batches
 from aitune._spec.graph import Sample
@@ -36,7 +37,10 @@ class DataLoaderFactory:
     def create_dataloader(self, batch_size: int) -> DataLoader[Any]:
         """A loader of full batches. A dataset smaller than one is repeated."""
         samples = _indexable(self.dataset)
-        rows = list(_row_groups(len(samples), batch_size))
+        if isinstance(samples, DynamicShapeDataset):
+            rows = [[row] * batch_size for row in range(len(samples))]
+        else:
+            rows = list(_row_groups(len(samples), batch_size))
         return DataLoader(samples, batch_sampler=rows, collate_fn=self.collate_fn, num_workers=self.num_workers)
 
 
@@ -71,6 +75,8 @@ def open_dataset(dataset: Any) -> Batches:
     ):
         return _of_batches([as_tensors(dataset)])
     samples = _indexable(dataset)
+    if isinstance(samples, DynamicShapeDataset):
+        return _batches(lambda size: (_filled([as_tensors(sample)], size, []) for sample in samples))
     if _is_tokenized_batch(samples[0]):
         return _of_batches([samples[index] for index in range(min(len(samples), MAX_STREAMED_SAMPLES))])
     return _batches(lambda size: _stacked(samples, size))

@@ -7,13 +7,16 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from aitune._base.config import env_flag
 from aitune._base.host import timed
 from aitune._base.intercept import identity, intercepting
+from aitune._builtin.compat.inspect_debug import log_search
+from aitune._builtin.compat.samples import with_either_reading
 from aitune._builtin.datasets.readers import open_dataset
 from aitune._builtin.inspect.holdings import depths, function_for, name_of, outermost, required_places
 from aitune._builtin.inspect.info import InspectedModulesInfo, ModuleInfo
 from aitune._builtin.inspect.stopwatch import Stopwatch
-from aitune._capture.recorder import copied
+from aitune._capture.recorder import Batches, copied
 from aitune._runtime.module import Module
 from aitune._search.options import checked_count
 from aitune._spec.calls import autocast_state, inference
@@ -54,20 +57,26 @@ def inspect(
     places, function = required_places(obj, "ait.inspect"), function_for(obj, inference_function)
     levels = depths(places)
     eligible = {identity(place.module): place for place in places if min_depth <= levels[place.path] <= max_depth}
-    stopwatch, total = Stopwatch(place.module for place in eligible.values()), 0.0
+    stopwatch, data = Stopwatch(place.module for place in eligible.values()), input_data if dataset is None else dataset
+
+    def run(batches: Batches) -> float:
+        calls, seconds = itertools.cycle(batches.calls(batches.own_size or 1)), 0.0
+        for count in (warmup_iterations, number_of_iterations):
+            stopwatch.reset()
+            seconds = 0.0
+            for args, kwargs in map(copied, itertools.islice(calls, count)):
+                seconds += timed(functools.partial(function, *args, **kwargs))[1]
+        return seconds
+
     with (
         preserved_randomness(),
         preserved_state(outermost(places)),
         inference(autocast_state()),
         intercepting(stopwatch),
     ):
-        batches = open_dataset(input_data if dataset is None else dataset)
-        calls = itertools.cycle(batches.calls(batches.own_size or 1))
-        for count in (warmup_iterations, number_of_iterations):
-            stopwatch.reset()
-            total = 0.0
-            for args, kwargs in map(copied, itertools.islice(calls, count)):
-                total += timed(functools.partial(function, *args, **kwargs))[1]
+        total = with_either_reading(data, open_dataset(data), run, lambda: not env_flag("AITUNE_INSPECT_DEBUG_RAISE"))
+    if env_flag("AITUNE_INSPECT_DEBUG"):
+        log_search(places, eligible, stopwatch.calls)
     found = [
         ModuleInfo(name_of(eligible[key]), eligible[key].module, stopwatch.calls[key], seconds, seconds / total)
         for key, seconds in stopwatch.seconds.items()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +34,12 @@ def _skipped(names: Any) -> list[str | type]:
     return list(names)
 
 
+def _excluded(names: Any) -> tuple[str, ...]:
+    if isinstance(names, str) or not isinstance(names, Collection) or not all(isinstance(n, str) for n in names):
+        raise TypeError(f"patch_exclude must be a tuple of dotted names, not {names!r}.")
+    return tuple(names)
+
+
 _CHECKS: dict[str, Callable[[Any], Any]] = {
     "mode": JITMode,
     "min_samples": lambda value: checked_count("min_samples", value, 1),
@@ -46,6 +52,9 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "strategy": checked_strategy,
     "tolerance": lambda value: Options(tolerance=value).tolerance,
     "time_budget_s": lambda value: Options(time_budget_s=value).time_budget_s,
+    "detect_graph_breaks": bool,
+    "batch_axis_required": bool,
+    "patch_exclude": _excluded,
 }
 
 
@@ -64,6 +73,9 @@ class JITConfig:
     tolerance: float | None = None
     time_budget_s: float | None = DEFAULT_TIME_BUDGET_S
     _cache_dir: Path | None = None
+    detect_graph_breaks: bool = False
+    batch_axis_required: bool = False
+    patch_exclude: tuple[str, ...] = ()
 
     @property
     def cache_dir(self) -> Path:

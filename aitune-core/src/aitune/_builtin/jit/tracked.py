@@ -30,7 +30,7 @@ class TrackedModule:
         self.root: TrackedModule = parent.root if parent else self
         self.depth: int = parent.depth + 1 if parent else 0
         self.wrapped: WrapperState = WrapperState(module, parent.name_of(module) if parent else None)
-        self.rounds = 0
+        self.rounds = self.calls = 0
         self.earlier_stats: list[CallStats] = []  # of the dispatchers of earlier rounds
         self.seconds = 0.0
         self.settled = False  # none of its children waits to be tuned

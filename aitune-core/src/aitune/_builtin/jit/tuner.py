@@ -14,6 +14,7 @@ from aitune._base.host import device_of, timed
 from aitune._base.intercept import Args, Kwargs, Proceed
 from aitune._base.text import printable, summary
 from aitune._base.torch_private import COMPILED_CALL, has_hooks, is_traced
+from aitune._builtin.compat.jit_filters import graph_break, has_varied, is_excluded
 from aitune._builtin.jit.rounds import MAX_ROUNDS, tune_round, worthwhile
 from aitune._builtin.jit.settings import JITMode, jit_config
 from aitune._builtin.jit.signatures import batch_size_of, leaves_of
@@ -27,7 +28,14 @@ from aitune._spec.tree import flatten
 logger = logging.getLogger("aitune")
 
 # A long-running server may tune without end.
-_MAX_REPORTS = 256
+_MAX_REPORTS, _MAX_HISTORY = 256, 4096
+
+_STEPS = {
+    Stage.RECORDING: "recording its calls",
+    Stage.TUNED: "nothing beat eager",
+    Stage.OPEN: "not tuned, so its children are tried",
+    Stage.LEFT: "not tuned, nor are its children",
+}
 
 
 class _Thread(threading.local):
@@ -59,7 +67,7 @@ def _first_stage(tracked: TrackedModule) -> Stage:
             printable(f"{tracked.wrapped.name} is not on jit_config.device, {settings.device}: it is not tuned.")
         )
         return Stage.LEFT
-    return Stage.OPEN if has_hooks(module) else Stage.RECORDING
+    return Stage.OPEN if has_hooks(module) or is_excluded(module, settings.patch_exclude) else Stage.RECORDING
 
 
 def _compiled(module: torch.nn.Module) -> bool:
@@ -78,6 +86,7 @@ class Tuner:
         )  # those with new samples
         self._thread, self._lock, self._tuning = _Thread(), threading.RLock(), threading.Lock()
         self.reports: collections.deque[TuningReport] = collections.deque(maxlen=_MAX_REPORTS)
+        self.history: collections.deque[str] = collections.deque(maxlen=_MAX_HISTORY)
 
     def __call__(self, proceed: Proceed, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
         thread = self._thread
@@ -100,10 +109,16 @@ class Tuner:
         tracked.stage = _first_stage(tracked)
         with self._lock:
             self._modules[tracked], vars(module)[ATTRIBUTE] = None, tracked
+        self._note_stage(tracked)
         return tracked
+
+    def _note_stage(self, tracked: TrackedModule) -> None:
+        step = "tuned" if tracked.wrapped.is_tuned else _STEPS[tracked.stage]
+        self.history.append(f"{tracked.wrapped.name}: {step}")
 
     def _call(self, proceed: Proceed, tracked: TrackedModule, args: Args, kwargs: Kwargs) -> Any:
         thread, module = self._thread, tracked.module
+        tracked.calls += 1
         signature = self._record(tracked, args, kwargs) if tracked.stage is Stage.RECORDING else None
         if self._waiting and thread.parent is None and jit_config.mode is JITMode.TUNE_EAGER:
             self.tune(tracked.root)
@@ -151,7 +166,12 @@ class Tuner:
                 for tracked in ripe:
                     del self._waiting[tracked]
                 ripe = worthwhile([w for w in ripe if w.samples and w.stage in (Stage.RECORDING, Stage.TUNED)])
+            if jit_config.detect_graph_breaks:
+                ripe = [tracked for tracked in ripe if tracked.rounds or self._is_captured_whole(tracked)]
+            self.history.extend(f"{tracked.wrapped.name}: tuning on {tracked.samples} calls" for tracked in ripe)
             report = tune_round(ripe) if ripe else None
+            for tracked in ripe:
+                self._note_stage(tracked)
             if report:
                 self.reports.append(report)
             return report
@@ -159,9 +179,23 @@ class Tuner:
             self._thread.closed = closed
             self._tuning.release()
 
-    def stats(self) -> dict[str, Any]:
+    def _is_captured_whole(self, tracked: TrackedModule) -> bool:
+        """One that is not gives way to its children."""
+        if cause := graph_break(tracked.module, tracked.recording):
+            self.history.append(f"{tracked.wrapped.name}: graph break: {cause}")
+            tracked.stage = Stage.OPEN
+            if tracked.root is tracked:
+                tracked.seconds = 0.0
+            tracked.forget_samples()
+            self._note_stage(tracked)
+        return not cause
+
+    def modules(self) -> list[TrackedModule]:
         with self._lock:
-            modules = list(self._modules)
+            return list(self._modules)
+
+    def stats(self) -> dict[str, Any]:
+        modules = self.modules()
         return summed(
             [stats for tracked in modules for stats in (*tracked.earlier_stats, tracked.wrapped.dispatcher.stats)]
         )
@@ -174,8 +208,12 @@ class Tuner:
             self._modules.clear()
             self._waiting.clear()
             self.reports.clear()
+            self.history.clear()
 
 
 def _is_ripe(tracked: TrackedModule) -> bool:
     """Each further round waits for twice as many new kinds of call, so that one round learns several."""
+    waits_for_axis = jit_config.batch_axis_required and jit_config.min_samples > 1 and not tracked.rounds
+    if waits_for_axis and not has_varied(tracked.recording):
+        return False
     return bool(tracked.samples >= jit_config.min_samples * 2**tracked.rounds)

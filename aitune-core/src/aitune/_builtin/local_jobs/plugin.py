@@ -20,6 +20,8 @@ def run_job_locally(job: Job, cancelled: threading.Event) -> bool:
     """Run `job` in a child process, and kill all that it started once it ends or is cancelled."""
     request = json.dumps({"entry": job.entry, "options": job.options, "imports": job.imports, "device": job.device})
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    # A job's own modules are not to be tuned just in time.
+    hooks = [name for name in os.environ.get("AUTOWRAPT_BOOTSTRAP", "").split(",") if "aitune_enable_jit" not in name]
     error_file = job.folder / ERROR_FILE
     error_file.unlink(missing_ok=True)
     with job.log_file.open("ab") as log:
@@ -27,7 +29,7 @@ def run_job_locally(job: Job, cancelled: threading.Event) -> bool:
         child = subprocess.Popen(
             [sys.executable, "-u", "-X", "faulthandler", "-m", "aitune._builtin.local_jobs.child", request],
             cwd=job.folder,
-            env={**os.environ, "PYTHONPATH": path},
+            env={**os.environ, "PYTHONPATH": path, "AUTOWRAPT_BOOTSTRAP": ",".join(hooks)},
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,

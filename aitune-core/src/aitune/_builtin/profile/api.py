@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
+import collections
 import functools
 import inspect
 import itertools
-import json
 import os
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
 import torch
 
-from aitune._base.files import replacing
 from aitune._base.host import timed
+from aitune._builtin.compat.profile_data import describe_operators, describe_region, describe_runs, describe_setup
 from aitune._builtin.datasets.readers import DataLoaderFactory, as_call, open_dataset
 from aitune._builtin.inspect.holdings import function_for, outermost, required_places
-from aitune._builtin.profile.device import device_seconds
-from aitune._builtin.profile.regions import Regions, label_of
+from aitune._builtin.profile.device import device_seconds, trace_events
+from aitune._builtin.profile.regions import LABEL, Region, Regions, RunTimes, label_of
 from aitune._builtin.profile.result import Profile
 from aitune._capture.recorder import copied, on_device_of
 from aitune._search.options import checked_count
@@ -30,6 +29,7 @@ from aitune._spec.state import preserved_randomness, preserved_state
 from aitune._spec.tree import flatten
 
 SCHEMA_VERSION = 1
+_RUN = "aitune run: "
 
 
 def profile(
@@ -48,7 +48,7 @@ def profile(
         input_data: One batch, or a dataset, of which each run takes the next batch.
         inference_function: What to call with a batch, in place of `obj`.
         warmup_runs: Runs before those that are timed. Method entry points are found in these.
-        measured_runs: Runs to time. On a GPU, or for a trace, they are repeated under torch's profiler.
+        measured_runs: Runs to time. They are then repeated under torch's profiler.
         trace_file: Where to write a Chrome trace.
     """
     checked_count("warmup_runs", warmup_runs, 0)
@@ -68,39 +68,60 @@ def profile(
         for call in itertools.islice(calls, warmup_runs):
             run(call)
         measured = list(itertools.islice(calls, measured_runs))
-        regions.reset()
-        runs = list(map(run, measured))
-        seconds, counts = dict(regions.seconds), dict(regions.calls)
-        device: dict[str | None, float] | None = None
-        on_gpu = torch.cuda.is_initialized()
-        if on_gpu or trace:
-            # Apart from the timed runs, since the profiler slows every operator down.
-            regions.annotate = True
-            events = _traced(lambda: list(map(run, measured)), on_gpu, trace)
-            device = device_seconds(events) if on_gpu else None
+        runs = []
+        for call in measured:
+            regions.reset()
+            runs.append(RunTimes(run(call), dict(regions.seconds), dict(regions.calls)))
+        # Apart from the timed runs, since the profiler slows every operator down.
+        regions.annotate, on_gpu = True, torch.cuda.is_initialized()
+        kinds = torch.profiler.ProfilerActivity
+        with torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA] if on_gpu else [kinds.CPU]) as profiler:
+            for index, call in enumerate(measured):
+                with torch.profiler.record_function(f"{_RUN}{index}"):
+                    run(call)
+    events = trace_events(profiler, trace) if on_gpu or trace else []
+    if on_gpu:
+        runs = [attrs.evolve(one, device=device_seconds(events, f"{_RUN}{index}")) for index, one in enumerate(runs)]
+    data = {
+        **_means(runs),
+        "trace_file": None if trace is None else str(trace),
+        **describe_setup(obj, measured[0], warmup_runs, measured_runs, inference_function is not None),
+        **describe_runs(runs),
+        "profiler": describe_operators(profiler, on_gpu, hidden=(LABEL, _RUN)),
+    }
+    return Profile(data, None if trace is None else trace.resolve())
 
-    scale, wall = 1e3 / measured_runs, sum(runs)
+
+def _means(runs: Sequence[RunTimes]) -> dict[str, Any]:
+    """Milliseconds a run."""
+    seconds: dict[Region, float] = collections.defaultdict(float)
+    counts: collections.Counter[Region] = collections.Counter()
+    device: dict[str | None, float] = collections.defaultdict(float)
+    for run in runs:
+        counts.update(run.calls)
+        for region, spent in run.seconds.items():
+            seconds[region] += spent
+        for label, spent in (run.device or {}).items():
+            device[label] += spent
+    scale, wall, on_gpu = 1e3 / len(runs), sum(run.wall for run in runs), runs[0].device is not None
 
     def times(cpu: float, label: str | None) -> dict[str, Any]:
-        spent = None if device is None else scale * device.get(label, 0.0)
-        return {"cpu_ms": scale * cpu, "share": cpu / wall, "device_ms": spent}
+        return {"cpu_ms": scale * cpu, "share": cpu / wall, "device_ms": scale * device[label] if on_gpu else None}
 
     parts = [
-        {"name": region.name, "kind": region.kind, "calls": counts[region] / measured_runs}
+        {"name": region.name, "kind": region.kind, "calls": counts[region] / len(runs)}
         | times(seconds[region], label_of(region))
+        | describe_region(region)
         for region in sorted(seconds, key=lambda region: -seconds[region])
     ]
-    return Profile(
-        {
-            "schema_version": SCHEMA_VERSION,
-            "wall_ms": scale * wall,
-            "runs_ms": [1e3 * one for one in runs],
-            "device_ms": None if device is None else scale * sum(device.values()),
-            "regions": parts,
-            "residual": times(wall - sum(seconds.values()), None),
-            "trace_file": None if trace is None else str(trace),
-        }
-    )
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "wall_ms": scale * wall,
+        "runs_ms": [1e3 * run.wall for run in runs],
+        "device_ms": scale * sum(device.values()) if on_gpu else None,
+        "regions": parts,
+        "residual": times(wall - sum(seconds.values()), None),
+    }
 
 
 def _rebound(function: Callable[..., Any]) -> Any:
@@ -119,15 +140,3 @@ def _calls(data: Any) -> Iterator[Sample]:
         batches = open_dataset(data)
         return batches.calls(batches.own_size or 1)
     return iter([as_call(data)])
-
-
-def _traced(work: Callable[[], Any], on_gpu: bool, path: Path | None) -> list[dict[str, Any]]:
-    """The trace's events, where there is a GPU's work to find in them."""
-    kinds = torch.profiler.ProfilerActivity
-    with torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA] if on_gpu else [kinds.CPU]) as profiler:
-        work()
-    with contextlib.ExitStack() as stack:
-        target = path or Path(stack.enter_context(tempfile.TemporaryDirectory()), "trace.json")
-        with replacing(target) as temporary:
-            profiler.export_chrome_trace(str(temporary))
-        return json.loads(target.read_text("utf-8", "replace"), strict=False)["traceEvents"] if on_gpu else []

@@ -28,6 +28,17 @@ LABEL = "aitune region: "
 class Region:
     name: str
     kind: str  # "tuned", "untuned" or "method"
+    module: torch.nn.Module = attrs.field(eq=False)
+
+
+@attrs.frozen
+class RunTimes:
+    """One run, in seconds. `device` goes by a region's label, or None for work outside all, and is None with no GPU."""
+
+    wall: float
+    seconds: dict[Region, float]
+    calls: dict[Region, int]
+    device: dict[str | None, float] | None = None
 
 
 class Regions:
@@ -73,7 +84,7 @@ class Regions:
             self._traced.add(key)
             self._find_entry_point()
         is_tuned = isinstance(module, Module) and state_of(module).is_tuned
-        region = Region(name_of(self._places[key]), "tuned" if is_tuned else "untuned")
+        region = Region(name_of(self._places[key]), "tuned" if is_tuned else "untuned", module)
         return self._inside(region, lambda: proceed(module, args, kwargs))
 
     def _inside(self, region: Region, call: Callable[[], Any]) -> Any:
@@ -112,7 +123,8 @@ class Regions:
             place = self._places.get(identity(owner))
             if place is None or self._stack or threading.get_ident() != self._thread:
                 return proceed(owner, args, kwargs)
-            return self._inside(Region(f"{name_of(place)}.{name}", "method"), lambda: proceed(owner, args, kwargs))
+            region = Region(f"{name_of(place)}.{name}", "method", owner)
+            return self._inside(region, lambda: proceed(owner, args, kwargs))
 
         self._methods.add((cls, name))
         self._patches.enter_context(intercepting(method, cls, name))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -18,9 +19,10 @@ def _text(value: str) -> str:
 
 @attrs.frozen(repr=False)
 class Profile:
-    """`data` is JSON. Times are milliseconds a run, and the regions and the residual add up to the whole."""
+    """`data` is JSON, in which the regions and the residual add up to the whole. `trace_file` is absolute."""
 
     data: dict[str, Any]
+    trace_file: Path | None = None
 
     def markdown(self) -> str:
         data = self.data

@@ -81,6 +81,8 @@ class TuneStrategy(abc.ABC):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls.benchmarks_all = cls.races_all = vars(cls).get("races_all", cls.benchmarks_all)
+        if "_pre_tune" in vars(cls) or "_post_tune" in vars(cls):  # a cached plan would skip them
+            cls.cacheable = vars(cls).get("cacheable", False)
 
     def __init__(
         self,
@@ -108,6 +110,20 @@ class TuneStrategy(abc.ABC):
     ) -> Backend:
         """Return a built backend: what `self.current_search()` selects, or one built here."""
 
+    def _pre_tune(  # noqa: B027, it is optional
+        self,
+        module: torch.nn.Module,
+        name: str,
+        graph_spec: GraphSpec,
+        data: list[Sample],
+        device: torch.device,
+        cache_dir: Path,
+    ) -> None:
+        """Called before `_tune`, with its arguments."""
+
+    def _post_tune(self, backend: Backend, name: str, graph_spec: GraphSpec, data: list[Sample]) -> None:  # noqa: B027
+        """Called with what `_tune` returned."""
+
     def tune(
         self,
         module: torch.nn.Module,
@@ -126,7 +142,10 @@ class TuneStrategy(abc.ABC):
                 wanted = [size for size in tried if size <= found]
             if graph_spec.batch_axis and wanted:
                 search.task = search.task.with_batch_sizes([*search.task.batch_sizes, *wanted])
-            return self._tune(module, name, graph_spec, data, search.task.device, search.task.folder)
+            self._pre_tune(module, name, graph_spec, data, search.task.device, search.task.folder)
+            backend = self._tune(module, name, graph_spec, data, search.task.device, search.task.folder)
+            self._post_tune(backend, name, graph_spec, data)
+            return backend
 
     def __aitune_policy__(self, options: Options, config: SearchConfig) -> Policy:
         """This strategy for one graph, as the kernel takes it."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import csv
 import datetime
+import itertools
 import logging
 import os
 import threading
@@ -34,12 +35,18 @@ def _cell(text: str) -> str:
 
 
 class Sampler:
-    """Appends a row for each GPU, or one without any, ten times a second while there is tuning or inference."""
+    """Appends a row for each GPU, or one without any, ten times a second while there is tuning or inference.
 
-    def __init__(self, path: Path) -> None:
+    With an `idle_phase`, it does so at other times too.
+    """
+
+    def __init__(self, path: Path, idle_phase: str = "") -> None:
         from aitune._builtin.telemetry import gauges
 
+        self.path, self._idle_phase = path, idle_phase
         self.spans: list[Event] = []
+        self.annotations: list[str] = []  # the user's own spans that are open
+        self.sampled_annotations: set[str] = set()
         self.calls: list[None] = []  # one item for each call under way: appending is atomic, and adding is not
         self.served = False
         self._host, self._gpus = gauges.Host(), gauges.visible_gpus()
@@ -47,8 +54,10 @@ class Sampler:
         # Line by line, so that a crash loses nothing and two processes' rows do not mix.
         self._file = path.open("a", buffering=1, encoding="utf-8", newline="")
         self._writer = csv.writer(self._file)
+        self.columns = [*_COLUMNS, *gauges.HOST_COLUMNS, *(gauges.GPU_COLUMNS if self._gpus else ())]
         if not path.stat().st_size:
-            self._writer.writerow([*_COLUMNS, *gauges.HOST_COLUMNS, *(gauges.GPU_COLUMNS if self._gpus else ())])
+            self._writer.writerow(self.columns)
+        self.snapshot_start = path.stat().st_size  # the offset in the file of the next snapshot's first row
         self._stopped, self._lock = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._watch, name="aitune-hardware", daemon=True)
         self._thread.start()
@@ -65,7 +74,10 @@ class Sampler:
             if span := next(iter(self.spans[-1:]), None):
                 labels = [span.phase or "tuning", span.module, span.graph, span.candidate]
             else:
-                labels = ["inference" if served or self.calls else "", "", "", ""]
+                labels = ["inference" if served or self.calls else self._idle_phase, "", "", ""]
+            if name := next(iter(self.annotations[-1:]), None):
+                labels[0] = f"{name}/{labels[0]}" if span else name
+                self.sampled_annotations.add(name)
             try:
                 host = self._host.read()  # when idle too, so that the next row covers only its own interval
                 now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
@@ -88,18 +100,25 @@ class Sampler:
 
 _samplers: dict[str, Sampler | None] = {}
 _lock = threading.Lock()
+_switched_on: bool | None = None  # by the program, which overrides the variable
 
 
-def _sampler() -> Sampler | None:
-    if not env_flag("AITUNE_HARDWARE_METRICS"):
+def _default_path() -> Path:
+    """A new file, also when sampling starts again within a second."""
+    stem = f"hardware_metrics_{datetime.datetime.now():%Y%m%d_%H%M%S}_{os.getpid()}"
+    paths = (Path(f"{stem}_{number}.csv" if number else f"{stem}.csv") for number in itertools.count())
+    return next(path for path in paths if not os.path.exists(path))
+
+
+def active_sampler() -> Sampler | None:
+    if not (env_flag("AITUNE_HARDWARE_METRICS") if _switched_on is None else _switched_on):
         return None
     given = os.environ.get("AITUNE_HARDWARE_METRICS_PATH", "")
     with _lock:
         if given not in _samplers:
-            default = f"hardware_metrics_{datetime.datetime.now():%Y%m%d_%H%M%S}_{os.getpid()}.csv"
-            path = Path(given or default).expanduser().absolute()
+            path = Path(given or _default_path()).expanduser().absolute()
             try:
-                _samplers[given] = Sampler(path)
+                _samplers[given] = Sampler(path, idle_phase="other" if _switched_on else "")
                 logger.info(printable(f"Hardware metrics go to {path}"))
             except OSError as error:
                 _samplers[given] = None
@@ -114,9 +133,18 @@ def stop() -> None:
             sampler.stop()
 
 
+def switch(on: bool | None) -> None:
+    """End the sampling so far, and start afresh if `on`. With None, the variable decides again."""
+    global _switched_on
+    _switched_on = on
+    stop()
+    if on:
+        active_sampler()
+
+
 @hookimpl
 def aitune_event(event: Event) -> None:
-    if event.kind == "trial_finished" or not (sampler := _sampler()):
+    if event.kind == "trial_finished" or not (sampler := active_sampler()):
         return
     if event.kind.endswith("_started"):
         sampler.spans.append(event)
@@ -130,7 +158,7 @@ def aitune_event(event: Event) -> None:
 @hookimpl(wrapper=True)
 def aitune_infer() -> Generator[None, Runner, Runner]:
     run = yield
-    if not (sampler := _sampler()):
+    if not (sampler := active_sampler()):
         return run
 
     def noted(tensors: Sequence[torch.Tensor]) -> Any:

@@ -40,7 +40,7 @@ def _library() -> Any:
     return nvtx
 
 
-def _nvtx() -> Any:
+def active_nvtx() -> Any:
     return _library() if env_flag("AITUNE_NVTX_EVENTS") else None
 
 
@@ -48,7 +48,7 @@ def _nvtx() -> Any:
 def aitune_event(event: Event) -> None:
     span, _, edge = event.kind.partition("_")
     if edge == "started":
-        _thread.pushed.append(nvtx := _nvtx())
+        _thread.pushed.append(nvtx := active_nvtx())
         if nvtx:
             words = (event.phase or f"tune {span}", event.module, event.graph, event.candidate)
             nvtx.push_range(printable(" ".join(filter(None, words))), domain=DOMAIN)
@@ -59,7 +59,7 @@ def aitune_event(event: Event) -> None:
 @hookimpl(wrapper=True)
 def aitune_infer(backend: Backend, graph_spec: GraphSpec) -> Generator[None, Runner, Runner]:
     run = yield
-    if not (nvtx := _nvtx()):
+    if not (nvtx := active_nvtx()):
         return run
     message = printable(f"infer {graph_spec.name} {backend.describe()}")
 

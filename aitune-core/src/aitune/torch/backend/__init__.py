@@ -5,11 +5,16 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from aitune._backend.backend import Backend
+from aitune._backend.backend import Backend, subclass_hooks
 from aitune._base.lazy import from_plugins
+from aitune._builtin.compat.backend_config import BackendConfig
+from aitune._builtin.compat.backend_state import ArtifactPath
+from aitune._builtin.compat.lifecycle_backend import add_lifecycle
 from aitune._builtin.eager import TorchEagerBackend, TorchEagerBackendConfig
 
-__all__ = ["Backend", "TorchEagerBackend", "TorchEagerBackendConfig"]
+__all__ = ["ArtifactPath", "Backend", "BackendConfig", "TorchEagerBackend", "TorchEagerBackendConfig"]
+
+subclass_hooks.append(add_lifecycle)
 
 _DISTRIBUTIONS = {
     "TorchInductorJitBackend": "aitune-backend-inductor",

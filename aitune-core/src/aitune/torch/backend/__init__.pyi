@@ -1,6 +1,8 @@
 from typing import Any
 
 from aitune._backend.backend import Backend as Backend
+from aitune._builtin.compat.backend_config import BackendConfig as BackendConfig
+from aitune._builtin.compat.backend_state import ArtifactPath as ArtifactPath
 from aitune._builtin.eager import TorchEagerBackend as TorchEagerBackend
 from aitune._builtin.eager import TorchEagerBackendConfig as TorchEagerBackendConfig
 from aitune_backend_inductor import TorchInductorAotBackend as TorchInductorAotBackend

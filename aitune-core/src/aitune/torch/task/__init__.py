@@ -1,0 +1,1 @@
+"""The parent of `aitune.torch.task.profiling`."""
