@@ -11,6 +11,7 @@ from aitune._base.lazy import from_core
 from aitune.torch.config import aitune_cache_dir, config
 
 if TYPE_CHECKING:
+    from aitune._builtin.batching.api import batched
     from aitune._builtin.compat.jit_hierarchy import PatchedModule
     from aitune._builtin.compat.jit_patching import patch_for_jit_tuning
     from aitune._builtin.compat.kernel_profiler import ModuleFunctionKernelProfiler
@@ -72,6 +73,7 @@ _HOMES = {
     "PatchedModule": "aitune._builtin.compat.jit_hierarchy",
     "TuneStrategy": "aitune._builtin.strategy.base",
     "TuningReport": "aitune._report.report",
+    "batched": "aitune._builtin.batching.api",
     "get_report": "aitune._builtin.tune",
     "inspect": "aitune._builtin.inspect.api",
     "invalidate": "aitune._runtime.find",
@@ -99,6 +101,7 @@ __all__ = [
     "TuneStrategy",
     "TuningReport",
     "aitune_cache_dir",
+    "batched",
     "config",
     "get_report",
     "inspect",
