@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.cuda import is_available
 
 from aitune._base.config import unknown_name
 from aitune._base.intercept import Args, Kwargs, Proceed, identity, intercepting
@@ -76,7 +77,7 @@ class ModuleFunctionKernelProfiler:
         if not places:
             raise TypeError("The profiler found no module. Where function is none, pass module= too.")
         pandas = _pandas()
-        if not torch.cuda.is_available():
+        if not is_available():
             raise BackendUnavailableError("The kernel profiler needs a CUDA device. On a CPU, use ait.profile.")
         with torch.no_grad():
             for _ in range(warmup_iterations):
