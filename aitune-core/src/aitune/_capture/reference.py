@@ -14,6 +14,7 @@ from typing import Any
 import attrs
 import torch
 
+from aitune._base.config import config
 from aitune._base.text import summary
 from aitune._capture.edge_values import edge_values
 from aitune._capture.recording import subsample
@@ -72,7 +73,8 @@ class Reference:
                 self.by_batch_size[size] = probe
         # A slow model gets fewer probes. Sizes that none stood for are checked by their first call.
         deadline = time.monotonic() + seconds
-        for index, tensors in enumerate(subsample(recorded, MAX_RECORDED_PROBES)):
+        count = max(MAX_RECORDED_PROBES, int(min(config.max_num_samples_stored, len(recorded))))
+        for index, tensors in enumerate(subsample(recorded, count)):
             if index == 0 or time.monotonic() < deadline:
                 self._add_recorded(tensors)
         for edge in self._edges():

@@ -24,7 +24,7 @@ from aitune._base.plugins import install_hint, plugin_manager
 from aitune._base.text import printable, summary
 from aitune._cache import store
 from aitune._capture.learn import learn_tasks
-from aitune._capture.recorder import Batches, Recorder
+from aitune._capture.recorder import Batches, Recorder, batch_of
 from aitune._capture.recording import Recording
 from aitune._capture.task import Task
 from aitune._report.report import GraphReport, ModuleReport, TuningReport
@@ -200,10 +200,13 @@ class Run:
         check = WholeCallCheck(func, list(self.searches), timer, device, self._last_moment)
         with phase("whole_call", spent=report.phases):
             if report.end_to_end_error is None:
-                report.end_to_end_error = check.error(self.recorders[-1].example, report)
+                example = self.recorders[-1].example
+                with batch_of(example.batch_size if example else None):
+                    report.end_to_end_error = check.error(example, report)
             if self._batches is None or not all(config.validate_performance for config in configs):
                 return
-            timing = check.time(self._batches, size, recorded, self.options.device)
+            with batch_of(size):
+                timing = check.time(self._batches, size, recorded, self.options.device)
         if timing is None:
             return
         report.speedup, report.speedup_batch_size, report.speedup_is_reliable = timing.speedup, size, timing.is_reliable
@@ -228,10 +231,12 @@ class Run:
 
 def _strategies(wrapped: WrapperState, tasks: Sequence[Task]) -> Sequence[Any]:
     if wrapped.strategies is not None:
-        if len(wrapped.strategies) < len(tasks):
-            given = len(wrapped.strategies)
+        given = len(wrapped.strategies)
+        if wrapped.is_step and (given, len(tasks)) == (2, 1):  # for prefill, which runs eager, and for decoding
+            return wrapped.strategies[1:]
+        if any(not task.findings.skip_reason for task in tasks[given:]):
             raise ValueError(f"{wrapped.name} has {len(tasks)} graphs, but strategies has {given}. Give one for each.")
-        return wrapped.strategies
+        return [*wrapped.strategies, *(wrapped.strategies[-1] for _ in tasks[given:])]
     select = plugin_manager().hook.aitune_select_strategy
     strategies = [wrapped.strategy or select(module=t.module, graph_spec=t.spec, device=t.device) for t in tasks]
     if None in strategies:
