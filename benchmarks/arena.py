@@ -107,7 +107,7 @@ def compete(entries: list[Entry], folder: Path, parallel: int, build_limit_s: fl
 
 
 def _weigh(workers: list[_Worker]) -> None:
-    """What each holds on the card is what its end frees."""
+    """What each holds on the GPU is what its end frees."""
     if workers:
         pynvml.nvmlInit()
     for worker in workers:
@@ -122,8 +122,8 @@ def _weigh(workers: list[_Worker]) -> None:
 
 
 def _used_mb() -> float:
-    cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-    return sum(pynvml.nvmlDeviceGetMemoryInfo(card).used for card in cards) / 1e6
+    gpus = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    return sum(pynvml.nvmlDeviceGetMemoryInfo(gpu).used for gpu in gpus) / 1e6
 
 
 def _measure(workers: list[_Worker]) -> None:

@@ -95,7 +95,7 @@ def optimized(
     expected, start, ait.config.cache_dir = module(**inputs), time.perf_counter(), cache
     fast = ait.optimize(module, samples, **options)
     winner = winner_at(ait.get_report(fast), batch)
-    contestant = _ready(lambda: fast(**inputs), expected, start, winner=winner.candidate if winner else "the original")
+    contestant = _ready(lambda: fast(**inputs), expected, start, winner=winner.candidate if winner else "eager")
     contestant.facts["stats"] = ait.stats(fast)
     print(ait.get_report(fast))
     if save_to:

@@ -69,8 +69,8 @@ def _on_card() -> dict[str, float]:
     """Compiled code allocates where torch does not see it. In a container, the driver may not know this process."""
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
-        for card in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())):
-            for process in pynvml.nvmlDeviceGetComputeRunningProcesses(card):
+        for gpu in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())):
+            for process in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu):
                 if process.pid == os.getpid() and process.usedGpuMemory:
                     return {"held_mb": process.usedGpuMemory / 1e6}
     return {}

@@ -67,7 +67,7 @@ def load():
     expected = draw(pipe, prompts, 32, 24)
     ait.load(pipe, "diffusion.ait")
     images = draw(pipe, prompts, 32, 24)
-    print(f"Largest difference from the original's: {abs(images - expected).max():.1e}", ait.stats(pipe))
+    print(f"Largest difference from eager's: {abs(images - expected).max():.1e}", ait.stats(pipe))
     return expected, images, ait.stats(pipe)
 
 

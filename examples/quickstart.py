@@ -55,7 +55,7 @@ def main():
         rows, length = inputs["input_ids"].shape
         print(f"Unseen input of {rows} x {length} tokens: error {(actual - expected).norm() / expected.norm():.1e}")
     stats = ait.stats(fast)
-    print(f"Calls served by tuned code: {stats['tuned']}; by the original: {stats['fallback']}")
+    print(f"Calls served by tuned code: {stats['tuned']}; by eager: {stats['fallback']}")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def load():
     expected = model.encode(SENTENCES)
     fast = ait.load(model, "minilm.ait")
     embeddings = fast.encode(SENTENCES)
-    print(f"Largest difference from the original's: {abs(embeddings - expected).max():.1e}", ait.stats(fast))
+    print(f"Largest difference from eager's: {abs(embeddings - expected).max():.1e}", ait.stats(fast))
     return expected, embeddings, ait.stats(fast)
 
 

@@ -26,7 +26,7 @@ def complete(model, prompts):
 
 def tune(**options):
     model = build()
-    # Below 1e-4, no lower precision is tried, so the greedy tokens stay the original's.
+    # Below 1e-4, no lower precision is tried, so the greedy tokens stay eager's.
     options = {"tolerance": 9e-5, **options}
     fast = ait.optimize(model, SAMPLES, inference_function=lambda prompts: complete(model, prompts), **options)
     ait.save(fast, "distilgpt2.ait")
@@ -39,7 +39,7 @@ def load():
     tokens = complete(fast, PROMPTS)
     for text in tokenizer.batch_decode(tokens, skip_special_tokens=True):
         print(repr(text))
-    print("The same tokens as the original's:", torch.equal(tokens, expected), ait.stats(fast))
+    print("The same tokens as eager's:", torch.equal(tokens, expected), ait.stats(fast))
     return expected, tokens, ait.stats(fast)
 
 

@@ -26,6 +26,7 @@ def in_fp16(device):
 @torch.no_grad()
 def test_eager_answers_a_call_that_overflows_fp16_and_tuned_code_the_next(device, sign):
     model, x = Function(lambda x: {"y": [sign * x * x]}), torch.randn(2, 8, device=device)
+    x[:, 0] = 3  # which overflows among the edge values, too
     fast = tuned(model, x, in_fp16(device))
     assert torch.equal(fast(x * 1e3)["y"][0], model(x * 1e3)["y"][0])
     fast(x)

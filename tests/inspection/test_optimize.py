@@ -115,7 +115,7 @@ def test_identical_blocks_share_code_under_precision_and_replay():
         expected = model(data)
         fast = tuned(model, data, CudaGraphs(Transformed(TorchInductorJitBackend(), [Precision()])), batch_sizes=[2])
         torch.testing.assert_close(fast(data), expected, atol=2e-2, rtol=2e-2)
-    assert served(fast) == (3, 1) and str(ait.get_report(fast)).count("code and timings of") == 2
+    assert served(fast) == (3, 0) and str(ait.get_report(fast)).count("code and timings of") == 2
 
 
 def test_diffusers_pipeline():

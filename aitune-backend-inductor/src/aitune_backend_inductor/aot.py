@@ -30,7 +30,7 @@ from aitune.plugin import (
     encode_constant,
     export_graph,
     precisions,
-    stacked,
+    with_default_wrappers,
 )
 from aitune_backend_inductor import shared_weights
 from aitune_backend_inductor.aliases import Unaliased
@@ -100,7 +100,7 @@ class TorchInductorAotBackend(CompiledBackend):
     @classmethod
     def _with_rewrite(cls, name: str, target: Target, large: bool) -> Backend | None:
         if not large:
-            return stacked(lambda: cls(freezing=True, plugin_rewrites=(name,)), target)[0]
+            return with_default_wrappers(lambda: cls(freezing=True, plugin_rewrites=(name,)), target)[0]
         if precisions(target):  # a copy in half precision would win, and shared weights cannot be converted
             return None
         backend = cls(freezing=True, plugin_rewrites=(name,), share_weights=True)
@@ -108,7 +108,7 @@ class TorchInductorAotBackend(CompiledBackend):
 
     @classmethod
     def _own_candidates(cls, target: Target, large: bool) -> list[Candidate]:
-        stacks = stacked(lambda: cls(freezing=True), target)
+        stacks = with_default_wrappers(lambda: cls(freezing=True), target)
         top = 77 if large else 79  # just behind its `torch.compile` twin, or just ahead
         plain = [Candidate(stack, top - 2 * rank, "inductor", _MIN_SECONDS) for rank, stack in enumerate(stacks)]
         if large:
@@ -116,11 +116,13 @@ class TorchInductorAotBackend(CompiledBackend):
         on_gpu = target.device.type == "cuda"
         if on_gpu and any(isinstance(part, _FOLDED_NORMS) for part in target.module.modules()):
             # Folding a batch norm rounds half-precision weights again, which can cost the last of the tolerance.
-            plain.insert(1, Candidate(stacked(cls, target)[0], top, "inductor", _MIN_SECONDS))
+            plain.insert(1, Candidate(with_default_wrappers(cls, target)[0], top, "inductor", _MIN_SECONDS))
         # On a GPU a vendor's fused kernel can lose, so both are measured. On a CPU the rewrites only remove work.
         group = None if on_gpu else "inductor"
         return [
-            Candidate(stacked(lambda: cls(freezing=True, rewrites=True), target)[0], 80, group, _MIN_SECONDS),
+            Candidate(
+                with_default_wrappers(lambda: cls(freezing=True, rewrites=True), target)[0], 80, group, _MIN_SECONDS
+            ),
             *plain,
         ]
 

@@ -30,7 +30,7 @@ from aitune.plugin import (
     decode_constant,
     describe_config,
     encode_constant,
-    stacked,
+    with_default_wrappers,
 )
 from aitune_backend_inductor.aliases import Unaliased
 from aitune_backend_inductor.toolchain import DISTRIBUTION, missing_tool
@@ -114,7 +114,7 @@ class TorchInductorJitBackend(Backend):
     @classmethod
     def offer_candidates(cls, target: Target) -> list[Candidate]:
         # Each stands by for its ahead-of-time twin, which has the same kernels and wins a tie.
-        stacks = [*stacked(lambda: cls(freezing=True), target), cls()]
+        stacks = [*with_default_wrappers(lambda: cls(freezing=True), target), cls()]
         return [Candidate(stack, 78 - 2 * rank, "inductor", min_seconds=15) for rank, stack in enumerate(stacks)]
 
     def build(

@@ -52,7 +52,7 @@ def _own_entry(module: torch.nn.Module) -> types.FunctionType:
 
 
 class TorchTensorRTJitBackend(Backend):
-    """Compiles the module for the shapes that tuning saw. The original serves others, which could need a new engine."""
+    """Compiles the module for the shapes that tuning saw. Eager serves others, which could need a new engine."""
 
     backend_id = "aitune.torch_tensorrt_jit"
     calls_forward = True

@@ -23,7 +23,7 @@ class Placement:
         self._actor: Any = ray.remote(worker.Worker)
         self._needs, self._device = needs, device
         kind, _, index = device.partition(":")
-        # Ray numbers a job's cards from 0, and an export for cuda:1 needs a card of that name.
+        # Ray numbers a job's GPUs from 0, and an export for cuda:1 needs a GPU of that name.
         self._resources = {"CPU": cpus, "GPU": int(index or 0) + 1 if kind == "cuda" else 0}
         self._refused: dict[str, list[str]] = {}
 

@@ -32,7 +32,7 @@ def same_code_tolerance(dtype: torch.dtype) -> Tolerance:
 
 @contextlib.contextmanager
 def room_needed() -> Iterator[None]:
-    """Before the first token, the original can still take over, and its cache is smaller."""
+    """Before the first token, eager can still take over, and its cache is smaller."""
     try:
         yield
     except torch.OutOfMemoryError:
@@ -201,7 +201,7 @@ class Decoder:
         return Context.within(self._space, slice(None), slice(self._filled)).clone()
 
     def fill(self, cache: Any, entries: int) -> None:
-        """Leave in transformers' own empty cache what the original would have, in tensors that the caller may keep."""
+        """Leave in transformers' own empty cache what eager would have, in tensors that the caller may keep."""
         inputs, source = self._space.inputs, self._request.source
         parts = [(cache, "", entries)]
         if source is not None:

@@ -25,7 +25,7 @@ from aitune_transformers.request import Request, with_rows
 from aitune_transformers.runner import ModelRunner
 from aitune_transformers.scheduler import Call, Scheduler
 from aitune_transformers.step import DecodeStep
-from aitune_transformers.teacher import greedy, logits_along
+from aitune_transformers.teacher_forcing import greedy, logits_along
 from aitune_transformers.workspace import Pool, Workspace, bucket
 
 logger = logging.getLogger("aitune")
@@ -37,7 +37,7 @@ _UNEXPECTED = "the fast loop failed to start, on this input or this release of t
 _FIRST_SIGHT_TOKENS, _AUDITED_TOKENS = 3, 256
 _MAX_WITNESSES = 16
 _TRIAL_PADDING = 5
-# The original's loop calls these, and the fast one does their work itself.
+# Eager's loop calls these, and the fast one does their work itself.
 _BYPASSED = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
 
 
@@ -46,15 +46,15 @@ class _Findings:
     """What comparing the two loops has shown. It holds while the model has these `methods`."""
 
     methods: list[Any]
-    layouts: dict[Any, Layout | str] = attrs.Factory(dict)  # by kind of call, or why that kind stays original
+    layouts: dict[Any, Layout | str] = attrs.Factory(dict)  # by kind of call, or why that kind falls back to eager
     compared: set[Any] = attrs.Factory(set)  # kinds, each with a bucket of prompt lengths
     batches: dict[Any, bool] = attrs.Factory(dict)  # by kind, whether padding in a batch leaves its logits alone
     refusal: str = ""
 
 
 @contextlib.contextmanager
-def _or_the_original() -> Iterator[None]:
-    """For work that has no side effect. If the input is at fault, the original says so itself."""
+def _or_eager() -> Iterator[None]:
+    """For work that has no side effect. If the input is at fault, eager says so itself."""
     try:
         yield
     except NotCoveredError:
@@ -108,9 +108,9 @@ class GenerationAdapter(ModelAdapter):
         return function
 
     def record(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The original answers, and the step is then led along its tokens."""
+        """Eager answers, and the step is then led along its tokens."""
         self._pool.clear()  # its graphs hold the code of an earlier tuning
-        with _or_the_original():
+        with _or_eager():
             request = Request.of(self._model, *args, **kwargs)
             layout, again = self._layout(request, request.kind()), request.unused()
         result = request.run_original()
@@ -129,7 +129,7 @@ class GenerationAdapter(ModelAdapter):
         return result
 
     def serve(self, step: TunedStep, /, *args: Any, **kwargs: Any) -> Any:
-        with _or_the_original():
+        with _or_eager():
             request = Request.of(self._model, *args, **kwargs)
             sequences = Sequences(request)
         if not _may_join_a_batch(sequences):
@@ -138,7 +138,7 @@ class GenerationAdapter(ModelAdapter):
             return self._serve_among_others(step, sequences)
 
     def _serve(self, step: TunedStep, pool: Pool, request: Request) -> Any:
-        with _or_the_original():
+        with _or_eager():
             kind = request.kind()
             layout = self._layout(request, kind)
         with Decoder(request, layout, pool, self.step.forward, step) as decoder:
@@ -148,7 +148,7 @@ class GenerationAdapter(ModelAdapter):
     def _serve_among_others(self, step: TunedStep, sequences: Sequences) -> Any:
         """A call runs in its own thread for as long as it is the only one, and then moves to the scheduler."""
         request = sequences.request
-        with _or_the_original():
+        with _or_eager():
             kind = request.kind()
             layout = self._layout(request, kind)
         call = Call(sequences, layout, step, lambda: self._check(request, kind, layout, step.audit_is_due()))
@@ -196,12 +196,12 @@ class GenerationAdapter(ModelAdapter):
                     logger.info("%s could not be tried in a batch: %r", type(self._model).__name__, error)
         return batches.get(kind, False)
 
-    def rehearsals(self) -> list[Callable[[TunedStep, int | None], tuple[Callable[[], Any], Callable[[], Any]]]]:
+    def end_to_end_cases(self) -> list[Callable[[TunedStep, int | None], tuple[Callable[[], Any], Callable[[], Any]]]]:
         witnesses, self._witnesses = self._witnesses, {}
         largest_first = sorted(witnesses.values(), key=lambda witness: -len(witness[0]))
-        return [functools.partial(self._rehearsal, *witness) for witness in largest_first]
+        return [functools.partial(self._end_to_end_case, *witness) for witness in largest_first]
 
-    def _rehearsal(
+    def _end_to_end_case(
         self, tokens: torch.Tensor, request: Request, step: TunedStep, rows: int | None
     ) -> tuple[Callable[[], Any], Callable[[], Any]]:
         rows = rows or len(tokens)
@@ -235,7 +235,7 @@ class GenerationAdapter(ModelAdapter):
         findings, key = self._findings, _with_length(kind, request)
         if audit or key not in findings.compared:
             count = _AUDITED_TOKENS if audit else _FIRST_SIGHT_TOKENS
-            with _or_the_original():
+            with _or_eager():
                 difference = self._difference(request, self._untuned(layout), count)
             if difference:
                 findings.refusal = difference
@@ -246,7 +246,7 @@ class GenerationAdapter(ModelAdapter):
         return functools.partial(self._decode, layout, self.step.forward)
 
     def _difference(self, request: Request, run: Callable[[Request], Any], count: int) -> str:
-        """Compare `run` with the original's loop. A model may prepare its inputs in a way of its own."""
+        """Compare `run` with eager's loop. A model may prepare its inputs in a way of its own."""
         tokens, expected = greedy(min(count, request.new_tokens), request)
         try:
             actual = logits_along(tokens, request, run)

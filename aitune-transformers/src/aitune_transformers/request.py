@@ -51,7 +51,7 @@ class Request:
         streamer: Any = None,
         **arguments: Any,
     ) -> Request:
-        """Raises `NotCoveredError` for a call that the original has to answer."""
+        """Raises `NotCoveredError` for a call that eager has to answer."""
         pad = generation_config._pad_token_tensor
         if _is_made_static(arguments.get(CACHE), generation_config):
             arguments[CACHE] = DynamicCache(config=model.config.get_text_config(decoder=True))

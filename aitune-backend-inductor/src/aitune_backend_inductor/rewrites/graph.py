@@ -83,7 +83,7 @@ class Editor:
         self._graph.erase_node(old)
 
     def keep_results_contiguous(self) -> None:
-        """A rewrite may change strides, and the caller may `view` a result that the original returns contiguous."""
+        """A rewrite may change strides, and the caller may `view` a result that eager returns contiguous."""
         output = self._graph.output_node()
         for node in [node for node in output.all_input_nodes if node.op != "placeholder"]:
             if isinstance(example(node), torch.Tensor) and _is_surely_contiguous(example(node)):

@@ -157,7 +157,7 @@ def _check_edge_values(task: Task, backend: Backend, check: CheckResult) -> None
         except Exception as error:  # eager answers such a call while serving, too
             logger.debug("A candidate does not take %s: %s", name, summary(error))
             continue
-        if rounds and config.guard_non_finite and not is_finite(answer):
+        if rounds and config.guard_non_finite and _overflows(probe.expected, answer):
             continue  # an overflow of low precision, which eager answers while serving
         if rounds and max(_peak(probe.expected), _peak(answer)) < _NEGLIGIBLE * _peak(
             task.reference.probes[0].expected
@@ -167,6 +167,15 @@ def _check_edge_values(task: Task, backend: Backend, check: CheckResult) -> None
             Tolerance(limit).accept(floating_error(probe.expected, answer))
         except CorrectnessCheckError as error:
             raise CorrectnessCheckError(f"on {name}, {error}", error.error) from None
+
+
+def _overflows(expected: Any, answer: Any) -> bool:
+    """Minus infinity is an overflow too, unless the model masks with it."""
+
+    def has_infinity(result: Any) -> bool:
+        return any(bool(tensor.isinf().any()) for tensor in flatten(result)[0])
+
+    return not is_finite(answer) or (has_infinity(answer) and not has_infinity(expected))
 
 
 def _peak(result: Any) -> float:

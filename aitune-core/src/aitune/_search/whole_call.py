@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -126,6 +127,14 @@ def _fresh_calls(
     return [on_device_of(func, *call) for call in chosen] if isinstance(func, torch.nn.Module) else chosen
 
 
+def _calls_a_turn(call_s: float, batches: int) -> int:
+    """Whole passes over the batches where there is time: a gain that differs with the length would pass for noise."""
+    wanted = min(MAX_CALLS_A_LONG_TURN, max(1, int(LONG_TURN_MS / (1e3 * call_s + 1e-6))))
+    if 2 * MIN_ROUNDS * batches * call_s > MAX_SECONDS:
+        return wanted
+    return batches * math.ceil(wanted / batches)
+
+
 def _time_in_turns(
     func: Callable[..., Any], calls: Sequence[Sample], timer: Timer, device: torch.device, last_moment: float
 ) -> Timing:
@@ -149,12 +158,12 @@ def _time_in_turns(
             start, batches = time.monotonic(), list(itertools.islice(pending, count))
             order = (True, False) if done % 2 else (False, True)
             seconds = {is_eager: take_turn(batches, is_eager) for is_eager in order}
-            wanted = int(count * LONG_TURN_MS / (1e3 * seconds[True] + 1e-6))
+            wanted = _calls_a_turn(seconds[True] / count, len(calls))
             # The first round of a short call only shows how many a turn needs.
-            if done > 1 or wanted <= 1:
+            if done > 1 or wanted == 1:
                 eager.append(seconds[True])
                 tuned.append(seconds[False])
-            count, now = min(MAX_CALLS_A_LONG_TURN, max(1, wanted)), time.monotonic()
+            count, now = wanted, time.monotonic()
             has_enough = len(eager) >= MIN_ROUNDS and gain(eager, tuned)[1] < _SETTLED
             if eager and (has_enough or (len(eager) >= 3 and now > end) or 2 * now - start > last_moment):
                 break

@@ -34,11 +34,11 @@ _HYPOTHESIS = "This example is {}."
 
 
 class _Parameters(pydantic.BaseModel, extra="forbid"):
-    top_k: int | None = Field(None, ge=1, le=1000)
+    top_k: int | None = Field(default=None, ge=1, le=1000)
     aggregation_strategy: Literal["none", "simple", "first", "average", "max"] | None = None
     candidate_labels: Annotated[list[str], Field(min_length=1, max_length=100)] | None = None
     multi_label: bool | None = None
-    threshold: float | None = Field(None, ge=0, le=1)
+    threshold: float | None = Field(default=None, ge=0, le=1)
 
 
 class _Body(Body):

@@ -38,7 +38,7 @@ def export(options: argparse.Namespace) -> None:
         archive.check_members(unpacked)
         with reading(archive.path):
             winners = list(_winners(archive.manifest, unpacked))
-        models = []
+        models: list[dict[str, Any]] = []
         for source, variant, model in winners:
             name = f"{model['module']} {model['graph']}, batch {', '.join(map(str, model['batch_sizes']))}"
             if reason := _why_not(source, variant):

@@ -19,7 +19,10 @@ _NO_SEPARATOR = "\x1f"
 _HEADER_ROWS = 50
 # The columns that are taken without `--column`, for a text and for a pair.
 _TEXTS = ("text", "sentence", "prompt", "input", "content", "document", "passage")
-_USUAL = {1: [_TEXTS], 2: [("query", "question", "sentence1"), (*_TEXTS, "answer", "sentence2")]}
+_USUAL: dict[int, list[tuple[str, ...]]] = {
+    1: [_TEXTS],
+    2: [("query", "question", "sentence1"), (*_TEXTS, "answer", "sentence2")],
+}
 
 Row = tuple[str, ...]
 
@@ -28,7 +31,7 @@ def read_rows(path: Path, width: int, columns: Sequence[str]) -> list[Row]:
     """The first rows of `width` texts each. Blank rows are skipped."""
     if columns and len(columns) != width:
         raise TuningError(f"This task reads {width} column(s), and --column was given {len(columns)} time(s).")
-    wanted = [(_plain(name),) for name in columns] or _USUAL[width]
+    wanted: list[tuple[str, ...]] = [(_plain(name),) for name in columns] or _USUAL[width]
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv"):
         rows = _table_rows(path, wanted)

@@ -22,7 +22,7 @@ def logits_along(tokens: torch.Tensor, request: Request, run: Callable[[Request]
 
 
 def greedy(count: int, request: Request) -> tuple[torch.Tensor, torch.Tensor]:
-    """The original's `count` likeliest tokens, and the logits along them."""
+    """Eager's `count` likeliest tokens, and the logits along them."""
     sequences, logits = _led(lambda _, logits: logits.argmax(-1), count, request, Request.run_original)
     return sequences[:, request.input_ids.shape[1] :], logits
 
@@ -33,13 +33,13 @@ def _led(
     """None of the caller's processors, criteria or streamers sees this run, and it draws no random number."""
     seen: list[torch.Tensor] = []
 
-    def teacher(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    def force(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         seen.append(logits[:, :: 1 + count * logits.numel() // _MAX_LOGITS].clone())
         return torch.zeros_like(logits).scatter_(1, choose(len(seen) - 1, logits)[:, None].long(), 1.0)
 
     config = copy.copy(request.config)
     config.do_sample = config.return_dict_in_generate = False
     criteria = StoppingCriteriaList([MaxLengthCriteria(request.input_ids.shape[1] + count)])
-    processors = LogitsProcessorList([teacher])
+    processors = LogitsProcessorList([force])
     led = attrs.evolve(request.unused(), processors=processors, criteria=criteria, config=config, streamer=None)
     return run(led), torch.cat(seen)
