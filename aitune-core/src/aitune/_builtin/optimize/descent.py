@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+import contextlib
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -81,6 +82,7 @@ class Descent:
             inference(autocast_state()),
             diverted(),
             intercepting(stopwatch),
+            _intercepting_forwards(stopwatch, places if of_whole else []),
         ):
             call = next(self._batches.calls(size))
             for _ in range(2):
@@ -99,3 +101,13 @@ class Descent:
         if self._function is obj and isinstance(obj, torch.nn.Module):
             args, kwargs = on_device_of(obj, args, kwargs)
         self._function(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _intercepting_forwards(stopwatch: Stopwatch, children: list[Place]) -> Iterator[None]:
+    """A parent may call `child.forward` directly, as sentence-transformers does. Its wrapper gets those calls too."""
+    with contextlib.ExitStack() as stack:
+        for module in {identity(place.module): place.module for place in children}.values():
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(intercepting(stopwatch, module, "forward"))
+        yield
