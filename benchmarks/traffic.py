@@ -82,12 +82,13 @@ def bert_on_a_gpu(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     result["error"] = max(error_of(model(**batch), fast(**batch)) for batch in (*batches[:50], *singles[:50]))
     loaded = ait.load(build(), folder / "bert.ait")
     result["loaded"] = _passes(by_keyword(loaded), batches, loaded)
+    print(result, flush=True)
     # Threads come first, so that they find only what tuning left ready.
     ways = {"threads_s": (_in_threads_s, call), "in_turn_s": (_pass_s, call)}
     ways["batched_s"] = _in_threads_s, by_keyword(ait.batched(fast))
     for name, (run, function) in ways.items():
         result[name] = statistics.median(run(function, singles) for _ in range(5))
-    print(result, flush=True)
+        print(name, result[name], flush=True)
     return result
 
 

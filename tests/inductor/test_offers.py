@@ -2,8 +2,10 @@ import pytest
 import torch
 
 import aitune.torch as ait
+from aitune.plugin import decode_constant
+from aitune.torch.backend import TorchInductorAotBackend
 from aitune.torch.tune_strategy import FastestStrategy
-from support import mlp, trials
+from support import Snapshot, mlp, trials, tuned
 
 
 @pytest.mark.parametrize(("limit", "first"), [(1 << 20, "TorchInductorAot"), (1, "TorchInductorJit")])
@@ -27,3 +29,16 @@ def test_code_that_folds_no_batch_norm_is_the_first_stand_by(after, wanted):
     _, _, stand_by, *_ = (name for name in trials(fast) if "Inductor" in name and "plugin_rewrites" not in name)
     assert "fp16" in stand_by
     assert ("freezing" not in stand_by) == wanted
+
+
+@pytest.mark.parametrize(("lengths", "allowed"), [(range(4, 16), False), ([4, 8] * 6, True), ([4] * 12, True)])
+def test_cudnn_attention_is_left_out_where_each_call_has_a_new_length(lengths, allowed):
+    switches = []
+
+    class Watching(Snapshot):
+        def build(self, *arguments):
+            switches.append(decode_constant(TorchInductorAotBackend().make_job(*arguments).options["switches"]))
+            return super().build(*arguments)
+
+    tuned(mlp(), [torch.randn(length, 8) for length in lengths], Watching(), batch_sizes=[1])
+    assert [found["cudnn"] for found in switches] == [allowed]

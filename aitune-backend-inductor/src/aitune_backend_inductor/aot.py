@@ -144,7 +144,11 @@ class TorchInductorAotBackend(CompiledBackend):
         if isinstance(rewrites, bool):
             rewrites = () if not rewrites else tuple(REWRITES) if device.type == "cuda" else ON_CPU
         options = {"settings": encode_constant(settings), "rewrites": list(rewrites), "device": str(device)}
-        options |= {"switches": encode_constant(read_switches()), "plugin_entries": entries, "shared": list(shared)}
+        switches = read_switches()
+        if switches["mem_efficient"] and _lengths_are_fresh(graph_spec, data):
+            # cuDNN compiles its attention for each new shape in each thread, which takes as long as 100 calls of BERT.
+            switches["cudnn"] = False
+        options |= {"switches": encode_constant(switches), "plugin_entries": entries, "shared": list(shared)}
         entry = "aitune_backend_inductor.aot_job:compile_program"
         return Job(
             entry, cache_dir, (PROGRAM, TRACED_GUARD), (PACKAGE, GUARD), options, str(device), exported.imports()
@@ -197,3 +201,9 @@ class TorchInductorAotBackend(CompiledBackend):
     def host_requirements(self) -> Requirements:
         packages = {"torch": str(torch.__version__), DISTRIBUTION: None}
         return Requirements(packages, native=True, same_gpu=self._device.type == "cuda")
+
+
+def _lengths_are_fresh(graph_spec: GraphSpec, data: list[Sample]) -> bool:
+    """As those of text are. A denoiser's few resolutions come again at every step."""
+    shapes = {tuple(tensor.shape for tensor in graph_spec.tensors(sample)) for sample in data}
+    return any(not axis.per_batch for axis in graph_spec.axes.values()) and 2 * len(shapes) > len(data)
