@@ -101,6 +101,39 @@ def _soaks(soaks: list[Results]) -> str:
     return _table(["Device", "Calls", "On tuned code", "Wrong", "Process MB", "GPU MB"], map(line, soaks))
 
 
+def _traffic(results: Results) -> str:
+    def claim(found: dict[str, Any] | None) -> str:
+        if not found:
+            return ""
+        return f"{found['reported']:.2f}×{'' if found['reliable'] else ' (unreliable)'}, {found['measured']:.2f}×"
+
+    def line(title: str, case: dict[str, Any]) -> list[Any]:
+        passes = [case["eager_s"], *(run[name] for run in (case, case["loaded"]) for name in ("first_s", "second_s"))]
+        claims = [claim(case["idle"]), claim(case.get("busy"))]
+        return [title, *(f"{seconds:.1f}" for seconds in passes), case["stats"]["checked"], *claims]
+
+    head = ["Use", "Eager, s", "First pass, s", "Second, s", "Loaded: first, s", "Second, s", "Calls checked"]
+    head += ["Idle: reported, measured", "Busy: reported, measured"]
+    return f"{_host(results)}\n\n{_table(head, map(line, results['cases'], results['cases'].values()))}"
+
+
+def _serving(runs: list[Results]) -> str:
+    lines = [
+        [results["device"], model, server, found["requests_per_s"], found["median_ms"], found["p99_ms"]]
+        for results in runs
+        for model, case in results["cases"].items()
+        for server, found in case.items()
+    ]
+    return _table(["Device", "Model", "Server", "Requests a second", "Median, ms", "99th percentile, ms"], lines)
+
+
+def _serving_soak(results: Results) -> str:
+    (case,) = results["cases"].values()
+    left, memory = case["left"] + case["left mid-upload"], case["host_mb"]
+    line = [case["good"], case["malformed"], left, case["wrong"], f"{memory[1]:.0f} → {memory[-1]:.0f}"]
+    return _table(["Good requests", "Malformed", "Disconnected", "Wrong answers", "Server MB"], [line])
+
+
 def _chart(results: Results) -> str:
     groups = {
         title: [case[EAGER]["ms"] / best(case, names) for names in (A, B, [OURS])]
@@ -118,8 +151,9 @@ def render() -> None:
     compared = ("gpu", "families", "generation", "workloads", "cpu")
     parts |= {name: _contestants(results[name]) for name in compared if name in results}
     parts["soak"] = _soaks([soak for name, soak in results.items() if name.startswith("soak")])
-    if "sweep" in results:
-        parts["sweep"] = _sweep(results["sweep"])
+    parts["serving"] = _serving([results[name] for name in ("serving_cpu", "serving_cuda") if name in results])
+    own_tables = {"sweep": _sweep, "traffic_cpu": _traffic, "serving_soak_cpu": _serving_soak}
+    parts |= {name: table(results[name]) for name, table in own_tables.items() if name in results}
     if "gpu" in results:
         parts["profile"] = _profile(results["gpu"])
         (ROOT / "docs/images/speed.svg").write_text(_chart(results["gpu"]), encoding="utf-8")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -140,13 +141,45 @@ def _costs(cases: dict[str, Case]) -> Iterator[Row]:
         yield Row(f"Seconds a megabyte to {step} 4 GB, against 400 MB", growth, 1.25, None, True)
 
 
+def _first_pass(cases: dict[str, Any], device: str) -> Iterator[Row]:
+    for when, runs in (("tuning", cases.values()), ("`ait.load`", [case["loaded"] for case in cases.values()])):
+        worst = max(run["first_s"] / run["second_s"] for run in runs)
+        yield Row(f"Fresh text on a {device} after {when}: first pass over second (the worst)", worst, 1.15, 1.03, True)
+
+
+def _traffic_cpu(cases: dict[str, Any]) -> Iterator[Row]:
+    yield from _first_pass(cases, "CPU")
+    gain = min(case["eager_s"] / case["first_s"] for case in cases.values())
+    yield Row("That first pass against eager (the worst)", gain, 1, 1.3)
+    claims = [case[host] for case in cases.values() for host in ("idle", "busy") if host in case]
+    ratios = [claim["reported"] / claim["measured"] for claim in claims if claim["reliable"]]
+    worst = max((max(ratio, 1 / ratio) for ratio in ratios), default=None)
+    yield Row("`report.speedup`, if reliable, and an independent timing: larger over smaller", worst, 1.15, 1.05, True)
+
+
+def _traffic_gpu(cases: dict[str, Any]) -> Iterator[Row]:
+    yield from _first_pass(cases, "GPU")
+    (case,) = cases.values()
+    yield Row("BERT from 16 threads, against the same calls in turn", case["in_turn_s"] / case["threads_s"], 0.9, 1)
+    yield Row("The same through `ait.batched`", case["in_turn_s"] / case["batched_s"], 4, 8)
+
+
+def _serving(device: str, must: float, aim: float, cases: dict[str, Case]) -> Iterator[Row]:
+    gain = min(case["aitune serve"]["speedup"] for case in cases.values())
+    yield Row(f"`aitune serve` on a {device}, 32 clients, against a plain FastAPI route", gain, must, aim)
+
+
 def rows(results: dict[str, dict[str, Any]]) -> list[Row]:
-    readers = {
+    readers: dict[str, Callable[[Any], Iterator[Row]]] = {
         "gpu": _gpu,
         "aftermath": _aftermath,
         "generation": _generation,
         "workloads": _workloads,
         "cpu": _cpu,
+        "traffic_cpu": _traffic_cpu,
+        "traffic_gpu": _traffic_gpu,
+        "serving_cpu": functools.partial(_serving, "CPU", 2, 3),
+        "serving_cuda": functools.partial(_serving, "GPU", 10, 30),
         "choice": _choice,
         "costs": _costs,
     }

@@ -11,8 +11,8 @@ from torch import nn
 import aitune.torch as ait
 from aitune.errors import CheckpointError
 from aitune.torch import backend as backends
-from aitune.torch.backend import ArtifactPath, Backend, BackendConfig
-from support import Snapshot, graphs, served, trials, tuned
+from aitune.torch.backend import ArtifactPath, Backend, BackendConfig, TorchEagerBackend
+from support import Snapshot, graphs, mlp, served, trials, tuned
 
 X = torch.randn(2, 8)
 VALUES = {"path": Path("/no/such/file"), "dtype": torch.half, "blob": b"\0\1", 3: [(1.5, None), {"a"}]}
@@ -182,3 +182,43 @@ def test_every_built_in_config_is_one(name, setting, value):
     assert cls().key() != config.key() == cls.from_dict(config.to_dict()).key()
     with pytest.raises(AttributeError):
         config.mistyped = 1
+
+
+def test_a_built_in_backend_serves_after_it_is_deactivated_and_activated():
+    class Cycled(TorchEagerBackend):
+        def build(self, *arguments):
+            built = super().build(*arguments)
+            built.deactivate()
+            built.activate()
+            return built
+
+    model, x = mlp(), torch.randn(2, 8)
+    fast = tuned(model, x, Cycled())
+    assert torch.equal(fast(x), model(x)) and served(fast) == (1, 0)
+
+
+def test_an_override_that_a_built_in_backend_would_ignore_is_named(warned):
+    class Counting(TorchEagerBackend):
+        def _infer(self, x):
+            return x
+
+    assert warned() == "TorchEagerBackend does not call Counting._infer. Override infer instead."
+
+
+def test_a_backend_may_have_a_device_property_of_its_own():
+    class Placed(Backend):
+        device = property(lambda self: self._device)
+
+        def _build(self, module, graph_spec, data, cache_dir):
+            self.module = module.to(self.device)
+            return self
+
+        def _infer(self, x):
+            return self.module(x)
+
+        def describe(self):
+            return "Placed"
+
+    model, x = mlp(), torch.randn(2, 8)
+    fast = tuned(model, x, Placed())
+    assert torch.equal(fast(x), model(x)) and served(fast) == (1, 0)

@@ -89,3 +89,7 @@ def test_the_hooks_surround_every_tuning_also_with_a_warm_cache():
     for _ in range(2):
         ait.tune(ait.Module(model, "net", Hooked(TorchEagerBackend()).enable_performance_validation(False)), X)
     assert seen == [(True, "net", "graph_0", True, "cpu", True), (4,)] * 2
+
+
+def test_batching_may_follow_the_batch_sizes():
+    assert ProfilingConfig([1, 2], False) == ProfilingConfig([1, 2], batching=False) == ProfilingConfig(False, [1, 2])

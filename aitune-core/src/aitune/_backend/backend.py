@@ -136,6 +136,12 @@ class Backend(abc.ABC):
     def warm_up(self, samples: Sequence[Sequence[torch.Tensor]]) -> None:  # noqa: B027, it is optional
         """It was selected: get ready for calls like `samples` at other sizes, so that the first ones are not slow."""
 
+    def activate(self) -> None:  # noqa: B027, it is optional
+        """Take up again what `deactivate` released. Only a user's own code calls the two."""
+
+    def deactivate(self) -> None:  # noqa: B027, it is optional
+        """Release what `activate` can take up again."""
+
     def report_notes(self) -> list[str]:
         """Facts about the built backend that belong in the report, such as the memory that it saves."""
         return []

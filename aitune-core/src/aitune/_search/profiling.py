@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import torch
 from attrs.validators import deep_iterable, ge, gt, instance_of, le, min_len, optional
 
 from aitune._base.host import synchronize
+
+T = TypeVar("T")
 
 # Throughput has stopped rising well before this on any model that is worth tuning.
 MAX_BATCH_SIZE = 1024
@@ -91,6 +94,21 @@ def powers_of_two(limit: int) -> list[int]:
     return [1 << power for power in range(limit.bit_length())]
 
 
+def _batch_sizes_may_come_first(cls: type[T]) -> type[T]:
+    """NVIDIA AITune 0.6 takes the first two arguments in the other order."""
+    init = cls.__init__
+
+    @functools.wraps(init)
+    def in_either_order(self: T, *args: Any, **kwargs: Any) -> None:
+        if args and isinstance(args[0], Sequence):
+            args = (args[1] if len(args) > 1 else kwargs.pop("batching", True), args[0], *args[2:])
+        init(self, *args, **kwargs)
+
+    cls.__init__ = in_either_order  # type: ignore[method-assign, assignment]
+    return cls
+
+
+@_batch_sizes_may_come_first
 @attrs.define
 class ProfilingConfig:
     """Which batch sizes to measure, and when to stop. Without `batching`, only the recorded sizes are."""
@@ -104,7 +122,3 @@ class ProfilingConfig:
     profiling_stop_strategy: ThroughputSaturatedProfilingStopStrategy = attrs.Factory(
         ThroughputSaturatedProfilingStopStrategy
     )
-
-    def __attrs_post_init__(self) -> None:
-        if isinstance(self.batching, Sequence):  # NVIDIA AITune 0.6 takes the batch sizes first
-            self.batching, self.batch_sizes = True, list(self.batching)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import abc
+import contextlib
+import inspect
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,8 @@ from aitune._backend.backend import Backend
 from aitune._builtin.compat.backend_state import decode_state, encode_state
 from aitune._spec.graph import GraphSpec, Sample
 from aitune.errors import CheckpointError
+
+logger = logging.getLogger("aitune")
 
 
 class LifecycleBackend(Backend):
@@ -52,7 +57,7 @@ class LifecycleBackend(Backend):
     def build(
         self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
     ) -> Backend:
-        self.device = self._device = torch.device(device)
+        self._set_device(device)
         return self._build(module, graph_spec, data, cache_dir)
 
     def infer(self, *args: Any, **kwargs: Any) -> Any:
@@ -65,8 +70,13 @@ class LifecycleBackend(Backend):
         self._deactivate()
 
     def deploy(self, device: torch.device) -> None:
-        self.device = self._device = torch.device(device)
+        self._set_device(device)
         self._deploy()
+
+    def _set_device(self, device: torch.device) -> None:
+        self._device = torch.device(device)
+        with contextlib.suppress(AttributeError):  # a subclass's own property reads `_device`
+            self.device = self._device
 
     @property
     def runs_module(self) -> bool:  # type: ignore[override]
@@ -96,3 +106,8 @@ def add_lifecycle(cls: type[Backend]) -> None:
     lacking = [name for name in ("build", "infer") if getattr(cls, name) is getattr(Backend, name)]
     if any(hasattr(cls, f"_{name}") for name in lacking):
         cls.__bases__ = (*(base for base in cls.__bases__ if base not in LifecycleBackend.__mro__), LifecycleBackend)
+    for name in ("build", "infer"):
+        for base in cls.__bases__:
+            is_finished = issubclass(base, Backend) and not inspect.isabstract(base)
+            if is_finished and f"_{name}" in vars(cls) and name not in vars(cls) and not hasattr(base, f"_{name}"):
+                logger.warning("%s does not call %s._%s. Override %s instead.", base.__name__, cls.__name__, name, name)
