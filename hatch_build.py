@@ -53,7 +53,8 @@ def _location(member: str) -> str:
 
 def _needs(wanted: Requirement) -> list[Requirement]:
     if not BUNDLING:
-        return [Requirement(f"{wanted} @ {_location(wanted.name)}")]
+        # Without its extras too, or pip 23 looks on an index for a member that another member requires.
+        return [Requirement(f"{name} @ {_location(wanted.name)}") for name in (wanted.name, wanted)]
     project = MEMBERS[wanted.name]
     texts = [*project["dependencies"], *(t for extra in wanted.extras for t in project["optional-dependencies"][extra])]
     return [need for need in map(Requirement, texts) if need.name not in MEMBERS]

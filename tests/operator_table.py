@@ -296,6 +296,8 @@ def differences(name, inputs, expected, actual):
             continue
         if want.is_floating_point():
             wrong = ~torch.isclose(got, want, rtol=1e-4, atol=_absolute_error(name, inputs, want), equal_nan=True)
+            if name == "gelu":  # on some processors eager's fp32 kernel gives NaN for infinity, and its others do not
+                wrong &= ~(inputs["x"].isposinf() & got.isposinf())
         else:
             wrong = got != want
         if wrong.any():

@@ -86,8 +86,6 @@ class Snapshot(Backend):
 class ExportedProgram(FlatBackend):
     """Runs the export itself: all that a compiler would get, without the wait for one."""
 
-    guards_shapes = True
-
     def build(self, module, graph_spec, data, device, cache_dir):
         exported = export_graph(module, graph_spec, data)
         self.graph_spec, self.guard = graph_spec, exported.guard
@@ -104,6 +102,10 @@ class ExportedProgram(FlatBackend):
 
     def describe(self):
         return "ExportedProgram"
+
+
+class Guarded(ExportedProgram):
+    guards_shapes = True
 
 
 class Clock:

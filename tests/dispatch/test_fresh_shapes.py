@@ -5,13 +5,9 @@ import itertools
 import pytest
 import torch
 
-from support import ExportedProgram, Function, served, tuned
+from support import ExportedProgram, Function, Guarded, served, tuned
 
 SAMPLES = [torch.randn(length, 4) for length in (9, 12)]
-
-
-class Guarded(ExportedProgram):
-    guards_shapes = True
 
 
 @pytest.mark.parametrize(("backend", "checks"), [(Guarded(), 4 * 3), (ExportedProgram(), 12 * 112)])

@@ -96,7 +96,7 @@ def test_identical_blocks_are_compiled_once_and_survive_a_checkpoint(cls, monkey
         fast = tuned(model, DATA, cls(), batch_sizes=[2])
         assert len(builds) == 1 and len(selected(fast)) == 3
         torch.testing.assert_close(fast(DATA), expected)
-        assert served(fast) == (3, 1)
+        assert served(fast) == (3, 0)
         ait.save(fast, "stack.ait")
         loaded = ait.load(Stack(), "stack.ait")
         torch.testing.assert_close(loaded(DATA), expected)

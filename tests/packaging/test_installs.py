@@ -93,7 +93,7 @@ def checkout(tmp_path_factory):
 
 
 def test_pip_install_of_a_checkout(environment, checkout):
-    environment.install(checkout)
+    environment.install(f"{checkout}[serve]")
     environment.runs_the_main_job()
 
 

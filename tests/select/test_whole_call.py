@@ -7,7 +7,7 @@ import aitune.torch as ait
 from aitune._search.load import LoadMeter
 from aitune.torch.backend import TorchEagerBackend
 from aitune.torch.tune_strategy import FastestStrategy
-from support import Clock, Costly, ExportedProgram, Paced, Snapshot, forced, graphs, mlp, served, tuned
+from support import Clock, Costly, ExportedProgram, Guarded, Paced, Snapshot, forced, graphs, mlp, served, tuned
 
 X = torch.randn(2, 4)
 
@@ -72,7 +72,7 @@ def test_a_run_that_ends_with_nothing_names_a_larger_budget():
     assert ait.get_report(fast).needed_budget_s >= 10
 
 
-@pytest.mark.parametrize(("backend", "runs_twice"), [(ExportedProgram, False), (Snapshot, True)])
+@pytest.mark.parametrize(("backend", "runs_twice"), [(Guarded, False), (Snapshot, True)])
 @torch.no_grad()
 def test_fresh_sizes_run_once_where_the_backend_guards_its_shapes(backend, runs_twice):
     model = mlp()

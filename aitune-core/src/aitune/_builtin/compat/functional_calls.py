@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from aitune._base.intercept import Args, Kwargs
+from aitune._base.torch_private import FUNCTIONAL_HOMES
 
 Observer = Callable[[str, Args, Kwargs], contextlib.AbstractContextManager[Any]]
 """From a function's name and arguments to a context around its call."""
@@ -19,11 +20,10 @@ Observer = Callable[[str, Args, Kwargs], contextlib.AbstractContextManager[Any]]
 
 def public_functions() -> dict[str, Callable[..., Any]]:
     """Less the helpers that the module has only imported."""
-    homes = ("torch", "torch._C._nn", "torch._C", "torch.nn.functional")
     return {
         name: function
         for name, function in vars(torch.nn.functional).items()
-        if inspect.isroutine(function) and function.__module__ in homes
+        if inspect.isroutine(function) and function.__module__ in FUNCTIONAL_HOMES
         if not name.startswith(("_", "has_torch_function"))
     }
 
