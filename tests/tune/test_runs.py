@@ -19,7 +19,7 @@ import aitune
 import aitune.torch as ait
 from aitune.errors import TuningError
 from aitune.plugin import Job
-from aitune.torch.tune_strategy import FastestStrategy, FirstWinsStrategy
+from aitune.torch.tune_strategy import FastestStrategy, FirstWinsStrategy, OneBackendStrategy
 from support import ROOT, Snapshot, forced, graphs, mlp, run_python, served, trials, tuned
 
 X = torch.linspace(-1, 1, 32).reshape(4, 8)
@@ -107,6 +107,20 @@ def test_a_build_in_this_process_is_stopped_by_its_timeout():
 
     fast = ait.optimize(mlp(), X, strategy=race(Sleeping(name="Sleeping"), Snapshot()), build_timeout_s=2)
     assert [trial.status for trial in trials(fast).values()] == ["timed out", "selected"]
+
+
+@pytest.mark.parametrize("stalls_in", ["job", "process"])
+def test_one_backend_raises_its_own_timeout_but_not_the_end_of_the_budget(stalls_in):
+    class Sleeping(Snapshot):
+        def build(self, *args):
+            time.sleep(1000)
+
+    model, backend = mlp(), WithJob("sleep") if stalls_in == "job" else Sleeping()
+    fast = ait.optimize(model, X, strategy=OneBackendStrategy(backend), time_budget_s=3)
+    assert [trial.status for trial in trials(fast).values()] == ["timed out"]
+    assert ait.get_report(fast).needed_budget_s > 3 and torch.equal(fast(X), model(X))
+    with pytest.raises(TimeoutError, match="build_timeout_s"):
+        ait.optimize(mlp(), X, strategy=OneBackendStrategy(backend), build_timeout_s=1)
 
 
 def test_a_spent_budget_keeps_the_best_so_far(monkeypatch):

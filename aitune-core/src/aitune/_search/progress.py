@@ -36,6 +36,11 @@ class Progress:
     error: BaseException | None = None
     beats_eager: dict[int, bool] = attrs.Factory(dict)
 
+    @property
+    def ran_out_of_budget(self) -> bool:
+        """The run's time ended it, which is no fault of its own."""
+        return isinstance(self.error, TimeoutError) and "stopped by the time budget" in str(self.error)
+
 
 def status_after(error: BaseException) -> tuple[Status, str]:
     if isinstance(error, CorrectnessCheckError):

@@ -125,7 +125,7 @@ class Search:
         self.progress[recipe].error = error
         if isinstance(error, CorrectnessCheckError):
             self.update(recipe, error=error.error)
-        elif isinstance(error, TimeoutError) and "build_timeout_s" not in str(error):
+        elif self.progress[recipe].ran_out_of_budget:
             self.needed_s = max(self.needed_s, recipe.min_seconds, self.progress[recipe].trial.build_seconds, 1.0)
         self.end(recipe, *status_after(error))
 

@@ -106,9 +106,9 @@ class StrategySearch:
             yield [self._result(recipe, size) for size in self._search.best]
 
     def raise_failure(self) -> None:
-        """Raise what ended the last candidate that failed, if one did."""
+        """Raise what ended the last candidate that failed, if one did. Running out of `time_budget_s` is no failure."""
         for progress in reversed(self._search.progress.values()):
-            if progress.error:
+            if progress.error and not progress.ran_out_of_budget:
                 raise progress.error
 
     def select(self, results: Iterable[Result]) -> Backend:
