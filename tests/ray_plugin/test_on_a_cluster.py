@@ -5,7 +5,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from aitune.plugin import Job, plugin_manager
 from aitune.torch.backend import ONNXRuntimeBackend
 from aitune_ray.worker import CHUNK
 from backend_support import assert_serves
-from pretrained_support import client_of, save_model, tune_into
+from pretrained_support import client_of, eventually, save_model, tune_into
 from support import ROOT, mlp, run_python, trials, tuned
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
@@ -28,13 +27,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
 def error_of(job):
     return run_jobs([job], timeout_s=300)[0].error
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def hanging_job(tmp_path):

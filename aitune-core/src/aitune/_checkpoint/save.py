@@ -16,7 +16,7 @@ from aitune._base.text import printable
 from aitune._cache.fingerprint import structure_key
 from aitune._checkpoint.archive import sums_line, write_archive
 from aitune._checkpoint.folder import locked, publish, staging, tidy, unpacked_path
-from aitune._checkpoint.storage import LocalTorchStorage, place_to_save
+from aitune._checkpoint.storage import LocalTorchStorage, Location, place_to_save
 from aitune._checkpoint.weights import named_parts, save_weights
 from aitune._runtime.find import required_wrappers
 from aitune._runtime.plan import Plan
@@ -49,15 +49,7 @@ def save(obj: Any, path: str | os.PathLike[str], storage: LocalTorchStorage | No
     try:
         with locked(location.folder, exclusive=True) as alone:
             with staging(location.folder if has_folder else location.archive.parent) as contents:
-                packed = contents.with_name("archive")
-                target = unpacked_path(
-                    location, write_archive(packed, contents, _write_contents(obj, states, contents))
-                )
-                with replacing(location.sums) as sums:
-                    sums.write_text(sums_line(file_sha256(packed), location.archive.name), encoding="utf-8")
-                    # In this order, a kill at any point leaves an archive with its own sums or with none.
-                    location.sums.unlink(missing_ok=True)
-                    packed.replace(location.archive)
+                target = unpacked_path(location, pack(contents, write_contents(obj, states, contents), location))
                 if has_folder and keeps_folder:
                     publish(contents, target)
             if alone:
@@ -69,7 +61,19 @@ def save(obj: Any, path: str | os.PathLike[str], storage: LocalTorchStorage | No
     return location.archive
 
 
-def _write_contents(obj: Any, states: dict[tuple[str, str], WrapperState], folder: Path) -> dict[str, Any]:
+def pack(contents: Path, manifest: dict[str, Any], location: Location) -> str:
+    """Replace the archive and its sums with those of `contents`, a staging folder. Returns the checkpoint's id."""
+    packed = contents.with_name("archive")
+    checkpoint_id = write_archive(packed, contents, manifest)
+    with replacing(location.sums) as sums:
+        sums.write_text(sums_line(file_sha256(packed), location.archive.name), encoding="utf-8")
+        # In this order, a kill at any point leaves an archive with its own sums or with none.
+        location.sums.unlink(missing_ok=True)
+        packed.replace(location.archive)
+    return checkpoint_id
+
+
+def write_contents(obj: Any, states: dict[tuple[str, str], WrapperState], folder: Path) -> dict[str, Any]:
     reports = list({id(wrapped.report): wrapped.report for wrapped in states.values() if wrapped.report}.values())
     wrappers = []
     for index, ((path, method), wrapped) in enumerate(states.items()):

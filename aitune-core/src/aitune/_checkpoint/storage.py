@@ -87,3 +87,8 @@ def place_to_load(path: str | os.PathLike[str], storage: LocalTorchStorage | Non
         if archive.is_file():
             return Location(archive)
     raise FileNotFoundError(f"There is no checkpoint at {_with_suffix(resolved)}.")
+
+
+def named_file(path: str | os.PathLike[str]) -> Location:
+    """The path as it stands or, failing that, where `save` would have put it."""
+    return Location(Path(path).absolute()) if Path(path).is_file() else place_to_load(path, None)

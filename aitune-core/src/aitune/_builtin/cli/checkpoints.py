@@ -11,7 +11,7 @@ from aitune._builtin.cli.text import say, size_text
 from aitune._checkpoint import folder
 from aitune._checkpoint.archive import Archive, reading
 from aitune._checkpoint.hosts import Placement, mismatches
-from aitune._checkpoint.storage import Location, place_to_load
+from aitune._checkpoint.storage import Location, named_file
 from aitune._report.report import TuningReport, joined
 from aitune.errors import CheckpointError
 
@@ -19,7 +19,7 @@ from aitune.errors import CheckpointError
 def location_of(file: str) -> Location:
     if not file or Path(file).is_dir():
         raise IsADirectoryError(f"{file!r} is a folder. Name the .ait file.")
-    return Location(Path(file).absolute()) if Path(file).is_file() else place_to_load(file, None)
+    return named_file(file)
 
 
 def _problems(archive: Archive) -> list[str]:

@@ -11,16 +11,16 @@ from typing import Any
 
 import torch
 
-from aitune._base.files import file_sha256, replacing
+from aitune._base.files import file_sha256
 from aitune._base.host import checked_device
 from aitune._base.text import printable, summary
 from aitune._builtin.pretrained import tasks
 from aitune._builtin.pretrained.skeleton import build_from_skeleton, foreign_code
-from aitune._checkpoint.archive import Archive, reading, sums_line, write_archive
+from aitune._checkpoint.archive import Archive, reading
 from aitune._checkpoint.folder import opened, staging
 from aitune._checkpoint.load import load
-from aitune._checkpoint.save import _write_contents
-from aitune._checkpoint.storage import Location, place_to_load
+from aitune._checkpoint.save import pack, write_contents
+from aitune._checkpoint.storage import Location, named_file
 from aitune._runtime.find import required_wrappers
 from aitune.errors import AITuneError, CheckpointError
 
@@ -31,14 +31,8 @@ _PRETRAINED = "pretrained"
 def save_with_skeleton(model: Any, task: str, skeleton: Path, location: Location) -> None:
     with staging(location.archive.parent) as contents:
         shutil.copytree(skeleton, contents / _PRETRAINED)
-        manifest = {**_write_contents(model, required_wrappers(model), contents), _PRETRAINED: {"task": task}}
-        packed = contents.with_name("archive")
-        write_archive(packed, contents, manifest)
-        with replacing(location.sums) as sums:
-            sums.write_text(sums_line(file_sha256(packed), location.archive.name), encoding="utf-8")
-            # In this order, a kill at any point leaves an archive with its own sums or with none.
-            location.sums.unlink(missing_ok=True)
-            packed.replace(location.archive)
+        manifest = {**write_contents(model, required_wrappers(model), contents), _PRETRAINED: {"task": task}}
+        pack(contents, manifest, location)
 
 
 def from_checkpoint(
@@ -54,7 +48,7 @@ def from_checkpoint(
         device: Where to run; by default, the kind of device that it was tuned on.
         allow_untuned: Where tuned code cannot run on this host, warn and load the weights alone.
     """
-    location = Location(Path(path).absolute()) if Path(path).is_file() else place_to_load(path, None)
+    location = named_file(path)
     with opened(location) as archive, tempfile.TemporaryDirectory(prefix="aitune-") as scratch:
         with reading(archive.path):
             task, skeleton = _task_of(archive), _unpack_skeleton(archive, Path(scratch))
