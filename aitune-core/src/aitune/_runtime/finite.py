@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import threading
 from typing import Any
 
 import torch
 
+from aitune._base.torch_private import mapped_bytes
 from aitune._runtime.keys import extend_key
 
 # These are summed in fp32, since a sum of finite values could overflow them.
@@ -14,10 +17,18 @@ _NARROW = (torch.float16, torch.bfloat16)
 _SUMMED = frozenset((*_NARROW, torch.float32, torch.float64))
 
 
+@functools.cache
+def _slot(thread: int, index: int, dtype: torch.dtype, device: torch.device) -> tuple[Any, torch.Tensor]:
+    """Where a thread's sum goes, for the host and for the GPU. Never freed: a call may leave before it is written."""
+    with torch.inference_mode(False):
+        host, mapped = mapped_bytes(dtype.itemsize, device)
+        return host.view(dtype).numpy(), mapped.view(dtype)[0]
+
+
 class Totals:
     """The sum of each floating tensor, which is finite only if they all are. On a GPU it is read later."""
 
-    __slots__ = ("_devices", "_sums")
+    __slots__ = ("_streams", "_sums")
 
     def __init__(self, result: Any) -> None:
         tensors: list[torch.Tensor] = []
@@ -25,23 +36,29 @@ class Totals:
             tensors.append(result)
         else:
             extend_key([result], [], tensors)
-        self._sums: list[torch.Tensor] = []
-        self._devices: set[torch.device] = set()
+        self._sums: list[Any] = []
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
         for tensor in tensors:
-            dtype, on_gpu = tensor.dtype, tensor.is_cuda
-            # A replay of the caller's own graph could not act on the answer.
-            if dtype not in _SUMMED or (on_gpu and torch.cuda.is_current_stream_capturing()):
+            dtype = tensor.dtype
+            if dtype not in _SUMMED:
                 continue
-            total = tensor.sum(dtype=torch.float32) if dtype in _NARROW else tensor.sum()
-            if on_gpu:
-                self._devices.add(tensor.device)
-                total = total.to("cpu", non_blocking=True)
-            self._sums.append(total)
+            if not tensor.is_cuda:
+                self._sums.append(tensor.sum(dtype=torch.float32) if dtype in _NARROW else tensor.sum())
+            elif not torch.cuda.is_current_stream_capturing():  # a replay of the caller's graph could not act on it
+                self._sum_on_gpu(tensor, torch.float32 if dtype in _NARROW else dtype)
+
+    def _sum_on_gpu(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
+        device = tensor.device
+        host, mapped = _slot(threading.get_ident(), len(self._sums), dtype, device)
+        torch.sum(tensor, dim=None, dtype=dtype, out=mapped)
+        self._sums.append(host)
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.current_stream(device)
 
     def are_finite(self, masks: bool) -> bool:
         """With `masks`, minus infinity is as it should be."""
-        for device in self._devices:
-            torch.cuda.current_stream(device).synchronize()
+        for stream in self._streams.values():
+            stream.synchronize()
         total = 0.0
         for part in self._sums:
             total += part.item()

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import torch
 
-from aitune._base.torch_private import address_range
+from aitune._base.torch_private import address_range, mapped_bytes
 from aitune._spec.tree import TENSOR_TYPES
 
 # Adapters change whole matrices, or the parts of a fused one. Each place costs a call a cache miss.
@@ -31,7 +31,8 @@ class Witness:
             start = min(addresses)
             with torch.inference_mode(False):
                 memory = address_range(start, max(addresses) + 1 - start, device)
-                self._gpus.append((memory, torch.tensor(addresses, device=device) - start))
+                host, mapped = mapped_bytes(len(addresses), device)
+                self._gpus.append((memory, torch.tensor(addresses, device=device) - start, mapped, host.numpy()))
         self.original = self.read()
 
     @property
@@ -42,8 +43,10 @@ class Witness:
     def read(self) -> bytes:
         """One gather on each GPU, which waits for the work before it."""
         values = b"".join(self._host)
-        for memory, offsets in self._gpus:
-            values += memory.index_select(0, offsets).cpu().numpy().tobytes()
+        for memory, offsets, mapped, host in self._gpus:
+            torch.index_select(memory, 0, offsets, out=mapped)
+            torch.cuda.current_stream(memory.device).synchronize()
+            values += host.tobytes()
         return values
 
     def is_within_rounding(self, values: bytes) -> bool:
