@@ -17,30 +17,45 @@ import torch
 import aitune.torch as ait
 from aitune._runtime.witness import Witness
 from benchmarks.forward import optimized
+from benchmarks.models import build
 from benchmarks.results_file import RESULTS, write_results
 from benchmarks.worker import timed
 
 CASES = [(model, batch) for model in ("ResNet-50", "BERT-base", "ViT-B/16") for batch in (1, 32)]
+SETTINGS = {"defaults": (True, True), "no guard": (False, True), "no guard, no witness": (False, False)}
 _ROUNDS, _CALLS = 20, 25
 
 
-def _latency_ms(call: Callable[[], Any], guard: bool, witness: bool) -> float:
+def _loaded(model: str, batch: int, path: Path, guard: bool, witness: bool) -> Callable[[], float]:
+    """Gives a median in milliseconds. Loaded under these settings, since its CUDA graphs hold the checks."""
+    module, _, inputs = build(model, batch, "cuda")
     ait.config.guard_non_finite = guard
-    with contextlib.nullcontext() if witness else mock.patch.object(Witness, "can_read", False):
-        return 1e3 * statistics.median(timed(call) for _ in range(_CALLS))
+    blind = mock.patch("aitune._runtime.watch.Witness", return_value=Witness(()))
+    with contextlib.nullcontext() if witness else blind:
+        fast = ait.load(module, path)
+
+    def latency_ms() -> float:
+        ait.config.guard_non_finite = guard
+        times = [timed(lambda: fast(**inputs)) for _ in range(_CALLS)]
+        if ait.stats(fast)["fallback"]:
+            raise RuntimeError(f"{model} ran eager: {ait.stats(fast)}")
+        return 1e3 * statistics.median(times)
+
+    return latency_ms
 
 
 @torch.no_grad()
 def _measure(model: str, batch: int, all_built: Any, alone: Any) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as cache:
-        contestant = optimized(model, batch, "cuda", cache=cache)
-    all_built.wait()
-    settings = {"defaults": (True, True), "no guard": (False, True), "no guard, no witness": (False, False)}
-    with alone:
-        rounds = [[_latency_ms(contestant.call, *on) for on in settings.values()] for _ in range(_ROUNDS)]
-    medians = dict(zip(settings, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-    print(model, batch, contestant.facts["winner"], medians, flush=True)
-    return {"winner": contestant.facts["winner"], "ms": medians}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.ait")
+        winner = optimized(model, batch, "cuda", str(path), f"{folder}/cache").facts["winner"]
+        measures = [_loaded(model, batch, path, *checks) for checks in SETTINGS.values()]
+        all_built.wait()
+        with alone:
+            rounds = [[measure() for measure in measures] for _ in range(_ROUNDS)]
+    medians = dict(zip(SETTINGS, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    print(model, batch, winner, medians, flush=True)
+    return {"winner": winner, "ms": medians}
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import multiprocessing
 import random
 import statistics
 import subprocess
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers as hf
 
 import aitune.torch as ait
 from benchmarks.forward import error_of
@@ -59,18 +61,43 @@ def _tokens(rng: random.Random, rows: int, longest: int) -> dict[str, torch.Tens
     return {"input_ids": (torch.randint(1000, 30000, mask.shape) * mask).cuda(), "attention_mask": mask.cuda()}
 
 
+def _bert() -> Any:
+    torch.manual_seed(0)
+    return hf.BertModel(hf.BertConfig()).eval().cuda()
+
+
+def _fresh_tokens(count: int) -> list[dict[str, torch.Tensor]]:
+    rng = random.Random(1)
+    return [_tokens(rng, rng.randint(1, 32), rng.randint(8, 256)) for _ in range(count)]
+
+
+def _fresh_texts(use: Use, count: int) -> list[list[Any]]:
+    rng = random.Random(1)
+    return [use.samples(rng, rng.randint(1, use.batch_size)) for _ in range(count)]
+
+
+@torch.no_grad()
+def _loaded_passes(title: str | None, path: Path, count: int) -> dict[str, Any]:
+    if title is None:
+        loaded = ait.load(_bert(), path)
+        return _passes(lambda batch: loaded(**batch), _fresh_tokens(count), loaded)
+    use = USES[title]
+    loaded = ait.load(use.build(), path)
+    return _passes(functools.partial(use.call, loaded), _fresh_texts(use, count), loaded)
+
+
+def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Where no library has loaded a kernel or cached a plan yet."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
 def bert_on_a_gpu(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    import transformers as hf
-
-    def build() -> Any:
-        torch.manual_seed(0)
-        return hf.BertModel(hf.BertConfig()).eval().cuda()
-
-    rng, model = random.Random(0), build()
+    rng, model = random.Random(0), _bert()
     samples = [hf.BatchEncoding(_tokens(rng, 32, length)) for length in (8, 16, 24, 40, 64, 100, 160, 256)]
     fast = ait.optimize(model, samples)
     ait.save(fast, folder / "bert.ait")
-    batches = [_tokens(rng, rng.randint(1, 32), rng.randint(8, 256)) for _ in range(options.batches)]
+    batches = _fresh_tokens(options.batches)
     singles = [_tokens(rng, 1, rng.randint(8, 64)) for _ in range(SENTENCES)]
 
     def by_keyword(module: Any) -> Callable[[Any], Any]:
@@ -80,8 +107,7 @@ def bert_on_a_gpu(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     result = {"winners": [trial.candidate for _, graph in report.graphs() for trial in graph.selected]}
     result |= _passes(call, batches, fast) | {"eager_s": _pass_s(by_keyword(model), batches)}
     result["error"] = max(error_of(model(**batch), fast(**batch)) for batch in (*batches[:50], *singles[:50]))
-    loaded = ait.load(build(), folder / "bert.ait")
-    result["loaded"] = _passes(by_keyword(loaded), batches, loaded)
+    result["loaded"] = _in_new_process(_loaded_passes, None, folder / "bert.ait", options.batches)
     print(result, flush=True)
     # Threads come first, so that they find only what tuning left ready.
     ways = {"threads_s": (_in_threads_s, call), "in_turn_s": (_pass_s, call)}
@@ -92,17 +118,16 @@ def bert_on_a_gpu(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     return result
 
 
-def text_on_a_cpu(use: Use, options: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    rng = random.Random(0)
+def text_on_a_cpu(title: str, options: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    rng, use = random.Random(0), USES[title]
     eager, fast = use.build(), ait.optimize(use.build(), use.samples(rng, 200))
     ait.save(fast, folder / "model.ait")
     report = ait.get_report(fast)
-    inputs = [use.samples(rng, rng.randint(1, use.batch_size)) for _ in range(options.batches)]
+    inputs = _fresh_texts(use, options.batches)
     tuned_call, eager_call = (functools.partial(use.call, obj) for obj in (fast, eager))
     result = {"winners": [trial.candidate for _, graph in report.graphs() for trial in graph.selected]}
     result |= _passes(tuned_call, inputs, fast) | {"eager_s": _pass_s(eager_call, inputs), "tuning_s": report.seconds}
-    loaded = ait.load(use.build(), folder / "model.ait")
-    result["loaded"] = _passes(functools.partial(use.call, loaded), inputs, loaded)
+    result["loaded"] = _in_new_process(_loaded_passes, title, folder / "model.ait", options.batches)
     usual = [use.samples(rng, use.batch_size) for _ in range(30)]
     result["idle"] = _honesty(report, _speedup(tuned_call, eager_call, usual))
     busy = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(3 * options.busy)]
@@ -137,9 +162,9 @@ def main() -> None:
         if on_gpu:
             write_results(options.results, "traffic_gpu", {"BERT-base": bert_on_a_gpu(options, folder)}, on_gpu)
             return
-        for title, use in USES.items():
+        for title in USES:
             if options.only in title:
-                cases[title] = text_on_a_cpu(use, options, folder)
+                cases[title] = text_on_a_cpu(title, options, folder)
                 write_results(options.results, "traffic_cpu", cases, on_gpu)
 
 

@@ -1,6 +1,7 @@
 """What is checked while serving, at shapes that are trusted already."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -33,6 +34,40 @@ def test_eager_answers_a_call_that_overflows_fp16_and_tuned_code_the_next(device
     assert ait.stats(fast) == {"tuned": 1, "checked": 0, "fallback": 1, "reasons": {NON_FINITE: 1}}
     ait.config.guard_non_finite = False
     assert not fast(x * 1e3)["y"][0].isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [2, 5], ids=["replayed", "not captured"])
+def test_each_thread_s_overflow_is_caught_and_costs_no_other_call_its_speed(rows):
+    model, x = Function(lambda x: x * x), torch.randn(2, 8, device="cuda")
+    fast = tuned(model, x, in_fp16("cuda"))
+    ait.config.audit_share = 0
+
+    @torch.no_grad()
+    def work(index):
+        for step in range(200):
+            given = torch.full((rows, 8), 1e3 if (index + step) % 10 == 0 else 2.0, device="cuda")
+            assert torch.equal(fast(given), model(given))
+
+    with ThreadPoolExecutor(8) as pool:
+        pool.submit(torch.no_grad()(fast), torch.ones(rows, 8, device="cuda")).result()
+        list(pool.map(work, range(8)))
+    assert served(fast) == (1441, 160)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_replayed_call_launches_no_check_of_its_own_and_still_sees_an_edit(monkeypatch):
+    model, x = mlp().cuda(), torch.randn(2, 8, device="cuda")
+    fast = tuned(model, x, in_fp16("cuda"))
+    fast(x * 1e6)
+    with monkeypatch.context() as patch:
+        patch.setattr("aitune._runtime.runner.Totals", None)
+        patch.setattr("aitune._runtime.witness.Witness.gather", None)
+        fast(x)
+        assert served(fast) == (1, 1)
+        next(model.parameters()).data.mul_(2)
+        assert torch.equal(fast(x), model(x))
 
 
 @pytest.mark.parametrize("mask", [-math.inf, torch.finfo(torch.float32).min])

@@ -61,7 +61,7 @@ def _encode(expression: Any) -> Any:
 
 def _evaluate(expression: Any, symbols: dict[str, int]) -> Any:
     if isinstance(expression, list):
-        return _OPERATORS[expression[0]](*(_evaluate(part, symbols) for part in expression[1:]))
+        return _OPERATORS[expression[0]](*[_evaluate(part, symbols) for part in expression[1:]])
     return symbols[expression] if isinstance(expression, str) else expression
 
 

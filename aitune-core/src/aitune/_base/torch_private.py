@@ -79,15 +79,6 @@ def address_range(start: int, size: int, device: torch.device) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage, 0, (size,), (1,))
 
 
-def mapped_bytes(size: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """Pinned memory as the host and as a GPU see it. A kernel's small result gets there sooner than by a copy.
-
-    The first owns the memory: keep it until the kernels that write to the second have run.
-    """
-    host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-    return host, address_range(host.data_ptr(), size, device)
-
-
 def abandon_capture(index: int, pool: Any) -> None:
     """Stop allocating from a graph's pool: a capture that fails leaves that on."""
     with contextlib.suppress(RuntimeError):

@@ -9,20 +9,20 @@ from typing import Any
 
 import torch
 
-from aitune._base.torch_private import mapped_bytes
 from aitune._runtime.keys import extend_key
+from aitune._runtime.mapped import mapped_array
 
 # These are summed in fp32, since a sum of finite values could overflow them.
 _NARROW = (torch.float16, torch.bfloat16)
-_SUMMED = frozenset((*_NARROW, torch.float32, torch.float64))
+SUMMED = frozenset((*_NARROW, torch.float32, torch.float64))
 
 
 @functools.cache
 def _slot(thread: int, index: int, dtype: torch.dtype, device: torch.device) -> tuple[Any, torch.Tensor]:
-    """Where a thread's sum goes, for the host and for the GPU. Never freed: a call may leave before it is written."""
+    """Where a thread's sum goes, for the host and for the GPU."""
+    host, mapped = mapped_array(1, dtype, device)
     with torch.inference_mode(False):
-        host, mapped = mapped_bytes(dtype.itemsize, device)
-        return host.view(dtype).numpy(), mapped.view(dtype)[0]
+        return host, mapped[0]
 
 
 class Totals:
@@ -40,7 +40,7 @@ class Totals:
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         for tensor in tensors:
             dtype = tensor.dtype
-            if dtype not in _SUMMED:
+            if dtype not in SUMMED:
                 continue
             if not tensor.is_cuda:
                 self._sums.append(tensor.sum(dtype=torch.float32) if dtype in _NARROW else tensor.sum())
@@ -56,10 +56,14 @@ class Totals:
             self._streams[device] = torch.cuda.current_stream(device)
 
     def are_finite(self, masks: bool) -> bool:
-        """With `masks`, minus infinity is as it should be."""
         for stream in self._streams.values():
             stream.synchronize()
         total = 0.0
         for part in self._sums:
             total += part.item()
-        return total < math.inf if masks else math.isfinite(total)
+        return is_finite_total(total, masks)
+
+
+def is_finite_total(total: float, masks: bool) -> bool:
+    """With `masks`, minus infinity is as it should be."""
+    return total < math.inf if masks else math.isfinite(total)

@@ -12,6 +12,8 @@ import torch
 
 from aitune._backend.backend import Backend, Runner
 from aitune._backend.registry import runner_of
+from aitune._base.config import config
+from aitune._runtime.graph_checks import GraphChecks, ReplaysGraphs
 from aitune._runtime.scope import diverted
 from aitune._runtime.watch import Watch
 from aitune._spec.bucket import Bucket, buckets_around, size_class
@@ -42,6 +44,7 @@ class Code:
     backend: Backend
     run: Runner
     watch: Watch | None
+    graph_checks: GraphChecks | None
 
 
 class Variant:
@@ -58,13 +61,15 @@ class Variant:
         check: CheckResult,
         volatile: Collection[tuple[str, str]],
     ) -> None:
-        watch = None
+        watch = graph_checks = None
         if not backend.transparent:
             # A plain `infer` may call the module itself, which would run a hook added later a second time.
             calls_module = backend.runs_module and not backend.calls_forward
             retrace = functools.partial(_still_computes, check.trace, module, graph) if check.trace else None
             watch = Watch(module, not backend.shares_weights, calls_module, volatile, retrace)
-        self.code: Code | None = Code(backend, runner_of(backend, graph), watch)
+        if watch and isinstance(backend, ReplaysGraphs):
+            graph_checks = backend.embed_checks(watch.witness, config.guard_non_finite and bool(check.tolerance))
+        self.code: Code | None = Code(backend, runner_of(backend, graph), watch, graph_checks)
         self.description, self.check, self.volatile = backend.describe(), check, volatile
         self.verified, self.why_retired = set(check.shapes), ""
         # The shapes that stand for these in a check.

@@ -19,6 +19,7 @@ from aitune._base.text import summary
 from aitune._base.torch_private import set_grad_enabled
 from aitune._runtime.audit import AuditSchedule
 from aitune._runtime.finite import Totals
+from aitune._runtime.graph_checks import Replay
 from aitune._runtime.plan import Code, Variant
 from aitune._runtime.stats import CHANGED, DRIFTED, FAILED, MISMATCH, NON_FINITE, REFUSED, CallStats, Fallback
 from aitune._spec.compare import is_finite
@@ -78,12 +79,12 @@ class GuardedRunner:
             self.state = State.AUDITING
         return is_due and bool(every)
 
-    def scan(self) -> Fallback | None:
+    def scan(self, replay: Replay | None = None) -> Fallback | None:
         """Look for changes to the module. One that may be harmless only has the next call checked."""
         code = self.variant.code
         if code is None or code.watch is None:
             return None
-        change = code.watch.change()
+        change = code.watch.change(replay)
         self._saw_change = change is not None
         if change is not None:
             if change.lasting:
@@ -132,12 +133,15 @@ class GuardedRunner:
     def _run_tuned(
         self, code: Code, tensors: Sequence[torch.Tensor], args: Args, kwargs: Kwargs, scanning: bool, guarded: bool
     ) -> Answer:
-        grad_mode, totals = torch.is_grad_enabled(), None
+        grad_mode, replay = torch.is_grad_enabled(), None
+        totals: Totals | Replay | None = None
         try:
             set_grad_enabled(grad_mode and code.backend.transparent)
             result = code.run(tensors)
+            if code.graph_checks:
+                replay = code.graph_checks.take_replay()
             if guarded and code.watch and config.guard_non_finite and self.variant.check.tolerance:
-                totals = Totals(result)
+                totals = replay if replay and replay.checks.sums else Totals(result)
         except Exception as error:
             set_grad_enabled(grad_mode)
             return self.recover(error, args, kwargs)
@@ -145,7 +149,7 @@ class GuardedRunner:
             set_grad_enabled(grad_mode)
         if scanning:
             # After the launch, so that on a GPU the scan runs while the kernels do.
-            if change := self.scan():
+            if change := self.scan(replay):
                 return self._module.forward(*args, **kwargs), change
             if self.state is State.UNCHECKED:
                 return self.run(tensors, args, kwargs)
@@ -154,6 +158,8 @@ class GuardedRunner:
         return result, None
 
     def _after_overflow(self, result: Any, args: Args, kwargs: Kwargs) -> Answer:
+        if Totals(result).are_finite(self._has_masks):  # a graph's totals hold other calls' sums, and the padding's
+            return result, None
         expected, tolerance = self._module.forward(*args, **kwargs), self.variant.check.tolerance
         assert tolerance is not None
         with contextlib.suppress(CorrectnessCheckError), torch.no_grad():

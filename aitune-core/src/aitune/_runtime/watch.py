@@ -11,6 +11,7 @@ import torch
 
 from aitune._base.plugins import prefixes
 from aitune._base.torch_private import CHILDREN, HOOK_TABLES, MEMBER_TABLES, global_hook_tables, version_of
+from aitune._runtime.graph_checks import Replay
 from aitune._runtime.optimizers import StepAlarm
 from aitune._runtime.witness import Witness
 from aitune._spec.attributes import Table, attribute_tables, nested_tables, snapshot, user_hooks, values_of
@@ -61,10 +62,10 @@ class Watch:
         self._addresses = list(map(_data_ptr, self._tensors))
         self._versioned = [tensor for tensor in self._tensors if values and not tensor.is_inference()]
         self._versions, self._optimizer = list(map(version_of, self._versioned)), StepAlarm(self._versioned)
-        # The witness, and code that shares the weights, may still be reading them when they are replaced.
+        # Code that shares the weights may still be reading them when they are replaced.
         self._kept_alive = [tensor.detach() for tensor in self._tensors]
-        self._witness = Witness(self._tensors if values else ())
-        self._values, self._edited_values = self._witness.original, b""
+        self.witness = Witness(self._tensors if values else ())
+        self._values, self._edited_values = self.witness.original, b""
         self._hooks, self._lock = self._current_hooks(), threading.RLock()
 
     def _nested_tensors(self) -> list[torch.Tensor]:
@@ -95,7 +96,8 @@ class Watch:
         hooks = {prefix or "it": user_hooks(part) for prefix, part in self._parts.items() if prefix or self._own_hooks}
         return {**hooks, "all modules": [hook for table in global_hook_tables() for hook in table.values()]}
 
-    def change(self) -> Change | None:
+    def change(self, replay: Replay | None = None) -> Change | None:
+        """`replay` is that of a graph that has gathered the witness for this call."""
         if list(map(version_of, self._versioned)) != self._versions or self._optimizer.rang:
             return Change("its weights were edited", lasting=True)
         if list(map(_data_ptr, self._tensors)) != self._addresses:
@@ -105,12 +107,14 @@ class Watch:
                 if change := self._explain():
                     return change
         # Last, since on a GPU it waits for the kernels.
-        if self._witness.can_read and (values := self._witness.read()) != self._values:
-            return self._explain_values(values)
-        return None
+        witness = self.witness
+        if not witness.can_read:
+            return None
+        values = witness.read(replay.wait() if replay and witness.is_on_gpu else None)
+        return None if values == self._values else self._explain_values(values)
 
     def _explain_values(self, values: bytes) -> Change | None:
-        if values == self._edited_values or not self._witness.is_within_rounding(values):
+        if values == self._edited_values or not self.witness.is_within_rounding(values):
             self._edited_values = values
             return Change("its weights were edited")
         self._values = values

@@ -7,6 +7,7 @@ import functools
 import logging
 import math
 import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,14 @@ from aitune._backend.backend import Backend, FlatBackend, Requirements
 from aitune._backend.job import Job
 from aitune._backend.recipe import Recipe, readers, recipe_of
 from aitune._backend.registry import load_backend, runner_of, save_backend
-from aitune._base.host import release_memory, timed
+from aitune._base.host import release_memory, synchronize, timed
 from aitune._base.text import summary
 from aitune._base.threads import CaptureTurns, replay
 from aitune._base.torch_private import borrowed, raw_stream
 from aitune._builtin.cuda_graphs.cache import CudaGraphCache
 from aitune._builtin.cuda_graphs.padding import Padding, fill_corner, learn_padding
+from aitune._runtime.graph_checks import GraphChecks, ReplaysGraphs
+from aitune._runtime.witness import Witness
 from aitune._spec.graph import GraphSpec, Sample, Shapes, resized
 from aitune._spec.tree import extract
 from aitune.errors import BackendUnavailableError, NotCoveredError
@@ -36,11 +39,12 @@ MAX_CAPTURES = 256
 _FEW_CAPTURES, _OFTEN = 32, 32
 # The counts start afresh past this.
 _MAX_COUNTED = 4096
+_LOADING_SECONDS = 1.0
 
 Capture = tuple[torch.cuda.CUDAGraph, Any]
 
 
-class CudaGraphs(FlatBackend):
+class CudaGraphs(FlatBackend, ReplaysGraphs):
     """`backend`, replayed from a CUDA graph for each shape, which spares the host its kernel launches.
 
     Unless replay is `required`, a backend that cannot be captured is built bare. A shape with no graph is
@@ -89,7 +93,10 @@ class CudaGraphs(FlatBackend):
         self.graph_spec, self._inner = graph_spec, runner_of(self.backend, graph_spec)
         self.shares_weights, self.guards_shapes = self.backend.shares_weights, self.backend.guards_shapes
         self._lock = threading.Lock()
-        self._ladder: list[Shapes]  # the shapes that were captured for calls to be padded to
+        self._padding = Padding({})
+        self._ladder: list[Shapes] = []  # the shapes that calls are padded to
+        self._checks: GraphChecks | None = None
+        self._dropped: set[Any] = set()  # the shapes that had a graph before the checks came
         self._start_afresh()
         self._stream = torch.cuda.current_stream(self._device)
         self._stream_handle = self._stream.cuda_stream
@@ -99,13 +106,27 @@ class CudaGraphs(FlatBackend):
         self._captures = CudaGraphCache(self._device)
         self._buffers: dict[tuple[int, int], torch.Tensor] = {}
         self._sightings: collections.Counter[Any] = collections.Counter()
-        self._padding, self._ladder = Padding({}), []
+
+    def embed_checks(self, witness: Witness, sums: bool) -> GraphChecks | None:
+        """The graphs so far lack them, so each is captured again when it is next used."""
+        if len(self._captures) and not self._turns.is_alone():
+            return None
+        with self._lock:
+            self._dropped |= self._captures.captured()
+            self._start_afresh()
+            if results := len(self.graph_spec.flat_output().tensors):
+                self._checks = GraphChecks(witness, results, self._device, sums)
+            for shapes in reversed(self._ladder):  # so that the rest fit in the largest's memory
+                if capture := self._ladder_capture(shapes):
+                    capture[0].replay()  # the first uploads it
+        self._load_kernels()
+        return self._checks
 
     def release_other_shapes(self, samples: Sequence[Sequence[torch.Tensor]]) -> None:
         """A pool never shrinks, so what stays is captured again, the largest first, in a new one."""
         keyed = {_key(tensors): tensors for tensors in samples}
-        kept = [key for key in keyed if self._captures.get(key)]
-        if len(kept) < len(self._captures) and self._turns.is_alone():
+        kept = keyed.keys() & (self._captures.captured() | self._dropped)
+        if kept != self._captures.captured() and self._turns.is_alone():
             with self._lock:
                 self._start_afresh()
                 release_memory(self._device)
@@ -135,6 +156,25 @@ class CudaGraphs(FlatBackend):
                     if min(timed(capture[0].replay)[1] for _ in range(2)) > launch_s:
                         too_large.append(shapes)
             self._padding, self._ladder = padding, kept
+        self._load_kernels()
+
+    def _load_kernels(self) -> None:
+        """Run sizes past the ladder, since cuBLAS has kernels for many sizes and loads each at its first use."""
+        if not self._ladder:
+            return
+        spec, deadline = self.graph_spec, time.monotonic() + _LOADING_SECONDS
+        for sizes in self._padding.spread(spec):
+            shapes = spec.shapes(sizes)
+            if spec.shapes(self._padding.padded(sizes, spec)) in self._ladder or not self.accepts_shapes(shapes):
+                continue
+            try:
+                self._direct(spec.synthetic(shapes))
+            except Exception as error:  # such as a lack of memory
+                logger.info("The shapes %s were not warmed up: %s", shapes, summary(error))
+                return
+            synchronize(self._device)
+            if time.monotonic() > deadline:
+                return
 
     def _direct(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         result = self._inner([tensor.contiguous() for tensor in tensors])
@@ -152,9 +192,15 @@ class CudaGraphs(FlatBackend):
             # Borrowed, so that every graph reuses the whole pool. Results are copied out before the next replay.
             return inputs, [borrowed(output) for output in outputs]
 
+        def run() -> list[torch.Tensor]:
+            outputs = self._direct(inputs)
+            if self._checks:
+                self._checks.launch(outputs)
+            return outputs
+
         with torch.inference_mode(False), torch.no_grad():
             inputs = [self._buffer(index, tensor) for index, tensor in enumerate(tensors)]
-            self._captures.capture(_key(tensors), lambda: self._direct(inputs), buffers)
+            self._captures.capture(_key(tensors), run, buffers)
 
     def _first_use(self, key: Any, tensors: Sequence[torch.Tensor]) -> Capture | None:
         if key in self._captures or len(self._captures) >= MAX_CAPTURES or not self._turns.is_alone():
@@ -177,19 +223,31 @@ class CudaGraphs(FlatBackend):
                 return None
         return self._first_use(key, tensors)
 
+    def _ladder_capture(self, shapes: Shapes) -> Capture | None:
+        if shapes in self._captures or shapes not in self._ladder or not self._turns.is_alone():
+            return self._captures.get(shapes)
+        return self._first_use(shapes, self.graph_spec.synthetic(shapes))
+
+    def _replay(self, graph: torch.cuda.CUDAGraph) -> None:
+        if self._checks:
+            self._checks.note_replay(self._stream)
+        graph.replay()
+
     def _replay_padded(self, key: Any, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
         spec = self.graph_spec
         sizes = spec.sizes(key)
-        capture = sizes and self._captures.get(spec.shapes(self._padding.padded(sizes, spec)))
+        capture = sizes and self._ladder_capture(spec.shapes(self._padding.padded(sizes, spec)))
         if not sizes or not capture:
             return None
         graph, (inputs, outputs) = capture
         for place, tensor in zip(inputs, tensors):  # noqa: B905
             fill_corner(place, tensor)
-        graph.replay()
+        self._replay(graph)
         return [view.clone(memory_format=torch.contiguous_format) for view in self._padding.cut(outputs, sizes)]
 
     def run_flat(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        if self._checks:
+            self._checks.take_replay()  # an earlier call's says nothing about this one
         if replay.is_off or torch.cuda.is_current_stream_capturing():
             return self._direct(tensors)
         key = _key(tensors)
@@ -205,7 +263,7 @@ class CudaGraphs(FlatBackend):
                 graph, (inputs, outputs) = capture
                 for place, tensor in zip(inputs, tensors):  # noqa: B905
                     place.copy_(tensor)
-                graph.replay()
+                self._replay(graph)
                 return [output.clone() for output in outputs]
             if self._ladder and (results := self._replay_padded(key, tensors)):
                 return results
@@ -234,9 +292,8 @@ class CudaGraphs(FlatBackend):
         return loaded
 
     def _restore(self, padding: Padding, ladder: list[Shapes]) -> None:
-        self._padding, self._ladder = padding, ladder
-        for shapes in filter(self.accepts_shapes, reversed(ladder)):  # so that the rest fit in the largest's memory
-            self._first_use(shapes, self.graph_spec.synthetic(shapes))
+        """Its graphs are captured with the checks, or else at first use."""
+        self._padding, self._ladder = padding, list(filter(self.accepts_shapes, ladder))
 
     def host_requirements(self) -> Requirements:
         return self.backend.host_requirements()

@@ -25,6 +25,9 @@ class CudaGraphCache:
     def __len__(self) -> int:
         return len(self._entries)
 
+    def captured(self) -> set[Hashable]:
+        return {key for key, entry in self._entries.items() if entry}
+
     def get(self, key: Hashable) -> tuple[torch.cuda.CUDAGraph, Any] | None:
         """The graph, and what `capture` kept beside it."""
         return self._entries.get(key)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import math
+import random
 from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
@@ -27,6 +28,7 @@ _SHORTEST = 8
 _SAME = Tolerance(1e-4)
 # Large enough to win any maximum, and small enough for half precision.
 _LOUD = 8.0
+_SPREAD = 512
 
 
 class Padding(msgspec.Struct, frozen=True):
@@ -53,6 +55,13 @@ class Padding(msgspec.Struct, frozen=True):
         steps = [list(_steps(graph.axes[name], top)) for name, (top, _) in self.axes.items()]
         shapes = [graph.shapes(dict(zip(self.axes, sizes, strict=True))) for sizes in itertools.product(*steps)]
         return sorted(shapes, key=lambda shapes: sum(map(math.prod, shapes)))
+
+    def spread(self, graph: GraphSpec) -> Iterator[dict[str, int]]:
+        """The largest sizes, and then others from all over the range."""
+        chance = random.Random(0)
+        yield {name: top for name, (top, _) in self.axes.items()}
+        for _ in range(_SPREAD):
+            yield {name: chance.randint(min(graph.axes[name].min, top), top) for name, (top, _) in self.axes.items()}
 
 
 def _next_step(size: int, axis: Axis, top: int) -> int:
