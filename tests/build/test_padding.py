@@ -6,7 +6,7 @@ from torch import nn
 
 import aitune.torch as ait
 from aitune._backend.flat import FlatModule
-from aitune._builtin.cuda_graphs.padding import fill_corner, learn_padding
+from aitune._builtin.cuda_graphs.padding import Padding, fill_corner, learn_padding
 from aitune._runtime.module import state_of
 from aitune._spec.graph import shapes_of
 from aitune.plugin import CudaGraphs
@@ -42,6 +42,8 @@ def test_a_masked_encoder_is_padded_in_rows_and_length_and_keeps_its_answers():
     for buffer, tensor in zip(padded, given, strict=True):
         fill_corner(buffer, tensor)
     assert padded[0].shape == (6, 24)
+    assert padding.rounded(sizes, spec) == {"batch": 5, "dim": 18}
+    assert padding.rounded(sizes, spec) in padding.rounded_sizes(spec)
     torch.testing.assert_close(padding.cut(flat(*padded), sizes), list(flat(*given)))
 
 
@@ -95,6 +97,28 @@ def test_fresh_shapes_are_replayed_from_their_first_call():
     results = [fast(**call) for call in calls]
     assert Launched.runs == 0 and served(fast) == (12, 0) and ait.stats(fast)["checked"] == 0
     torch.testing.assert_close(list(map(dict, results)), [dict(model(**call)) for call in calls], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_calls_past_the_ladder_run_at_shapes_that_were_warmed_up(monkeypatch):
+    ladder = Padding.ladder
+    monkeypatch.setattr(Padding, "ladder", lambda *given: ladder(*given)[:4])
+    seen = []
+
+    class Watched(Launched):
+        def run_flat(self, tensors):
+            seen.append(tuple(tensors[0].shape))
+            return super().run_flat(tensors)
+
+    model = small_bert().cuda()
+    fast = tuned(model, rows(range(5, 41, 5), "cuda"), CudaGraphs(Watched()), batch_sizes=[1, 8])
+    warmed = set(seen)
+    seen.clear()
+    for batch, length in [(5, 17), (7, 29), (3, 37)]:
+        call = sentences(batch, length, "cuda")
+        torch.testing.assert_close(dict(fast(**call)), dict(model(**call)), atol=1e-4, rtol=1e-4)
+    assert seen == [(5, 18), (7, 30), (3, 40)] and warmed >= set(seen) and served(fast) == (3, 0)
 
 
 @pytest.mark.gpu

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import operator
@@ -45,6 +46,8 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "ToFloat": float,
     "OpaqueUnaryFn_sqrt": math.sqrt,
 }
+_BINARY: dict[str, Callable[..., Any]] = {"Add": operator.add, "Mul": operator.mul}
+_Function = Callable[[dict[str, int]], Any]
 
 
 def _encode(expression: Any) -> Any:
@@ -59,13 +62,20 @@ def _encode(expression: Any) -> Any:
     return [type(expression).__name__, *map(_encode, expression.args)]
 
 
-def _evaluate(expression: Any, symbols: dict[str, int]) -> Any:
-    if isinstance(expression, list):
-        return _OPERATORS[expression[0]](*[_evaluate(part, symbols) for part in expression[1:]])
-    return symbols[expression] if isinstance(expression, str) else expression
+def _compile(expression: Any) -> _Function:
+    """Prepared once, since every new shape is put to the guard before its call can start."""
+    if isinstance(expression, str):
+        return operator.itemgetter(expression)
+    if not isinstance(expression, list):
+        return lambda _: expression
+    apply, parts = _OPERATORS[expression[0]], list(map(_compile, expression[1:]))
+    if len(parts) != 2:
+        return lambda symbols: apply(*[part(symbols) for part in parts])
+    (left, right), apply = parts, _BINARY.get(expression[0], apply)
+    return lambda symbols: apply(left(symbols), right(symbols))
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class ShapeGuard:
     """What tracing assumed about sizes. A branch on a size, or a size that it fixed, narrows what is accepted."""
 
@@ -100,35 +110,37 @@ class ShapeGuard:
             self, conditions=[*self.conditions, *fixed, *map(_encode, filter(_affects_indexing, assumed))]
         )
 
+    @functools.cached_property
+    def _compiled(self) -> tuple[list[list[_Function]], list[tuple[_Function, bool]]]:
+        sizes = [list(map(_compile, shape)) for shape in self.sizes]
+        return sizes, [(_compile(condition), _may_skip_one(condition)) for condition in self.conditions]
+
     def accepts(self, shapes: Shapes) -> bool:
         if list(map(list, shapes)) == self.traced:
             return True
         try:
-            pairs = [
-                p for wanted, shape in zip(self.sizes, shapes, strict=True) for p in zip(wanted, shape, strict=True)
-            ]
-            symbols = {wanted: size for wanted, size in pairs if isinstance(wanted, str)}
-            for wanted, size in pairs:
-                self._solve(wanted, size, symbols)
-            if any(_evaluate(wanted, symbols) != size for wanted, size in pairs):
+            sizes, conditions = self._compiled
+            given = [row for rows in zip(self.sizes, sizes, shapes, strict=True) for row in zip(*rows, strict=True)]
+            symbols = {wanted: size for wanted, _, size in given if isinstance(wanted, str)}
+            for wanted, function, size in given:
+                if isinstance(wanted, list):
+                    self._solve(function, size, symbols)
+            if any(function(symbols) != size for _, function, size in given):
                 return False
             # A trace assumes that sizes exceed 1 but mostly holds at 1 too; the check by value has the last word.
             generic = {name: max(size, 2) for name, size in symbols.items()}
-            return all(
-                _evaluate(condition, symbols) or (_may_skip_one(condition) and _evaluate(condition, generic))
-                for condition in self.conditions
-            )
+            return all(holds(symbols) or (may_skip_one and holds(generic)) for holds, may_skip_one in conditions)
         except (LookupError, ArithmeticError, ValueError):
             return False
 
     @staticmethod
-    def _solve(wanted: Any, size: int, symbols: dict[str, int]) -> None:
+    def _solve(wanted: _Function, size: int, symbols: dict[str, int]) -> None:
         """Bind a symbol that appears only as a * symbol + b."""
         try:
-            _evaluate(wanted, symbols)
+            wanted(symbols)
         except KeyError as missing:
             name = missing.args[0]
-            at_zero, at_one = (_evaluate(wanted, {**symbols, name: value}) for value in (0, 1))
+            at_zero, at_one = (wanted({**symbols, name: value}) for value in (0, 1))
             symbols[name] = int((size - at_zero) // (at_one - at_zero))
 
     def save(self, path: Path) -> None:

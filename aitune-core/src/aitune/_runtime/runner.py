@@ -19,7 +19,7 @@ from aitune._base.text import summary
 from aitune._base.torch_private import set_grad_enabled
 from aitune._runtime.audit import AuditSchedule
 from aitune._runtime.finite import Totals
-from aitune._runtime.graph_checks import Replay
+from aitune._runtime.graph_checks import GraphChecks
 from aitune._runtime.plan import Code, Variant
 from aitune._runtime.stats import CHANGED, DRIFTED, FAILED, MISMATCH, NON_FINITE, REFUSED, CallStats, Fallback
 from aitune._spec.compare import is_finite
@@ -79,12 +79,12 @@ class GuardedRunner:
             self.state = State.AUDITING
         return is_due and bool(every)
 
-    def scan(self, replay: Replay | None = None) -> Fallback | None:
+    def scan(self, replayed: GraphChecks | None = None) -> Fallback | None:
         """Look for changes to the module. One that may be harmless only has the next call checked."""
         code = self.variant.code
         if code is None or code.watch is None:
             return None
-        change = code.watch.change(replay)
+        change = code.watch.change(replayed)
         self._saw_change = change is not None
         if change is not None:
             if change.lasting:
@@ -133,32 +133,44 @@ class GuardedRunner:
     def _run_tuned(
         self, code: Code, tensors: Sequence[torch.Tensor], args: Args, kwargs: Kwargs, scanning: bool, guarded: bool
     ) -> Answer:
-        grad_mode, replay = torch.is_grad_enabled(), None
-        totals: Totals | Replay | None = None
         try:
-            set_grad_enabled(grad_mode and code.backend.transparent)
-            result = code.run(tensors)
-            if code.graph_checks:
-                replay = code.graph_checks.take_replay()
-            if guarded and code.watch and config.guard_non_finite and self.variant.check.tolerance:
-                totals = replay if replay and replay.checks.sums else Totals(result)
+            if code.graph_checks is None:
+                result, change, looks_finite = self._run_and_check(code, tensors, scanning, guarded)
+            else:
+                with code.graph_checks.lock:
+                    result, change, looks_finite = self._run_and_check(code, tensors, scanning, guarded)
         except Exception as error:
-            set_grad_enabled(grad_mode)
             return self.recover(error, args, kwargs)
-        finally:
-            set_grad_enabled(grad_mode)
-        if scanning:
-            # After the launch, so that on a GPU the scan runs while the kernels do.
-            if change := self.scan(replay):
-                return self._module.forward(*args, **kwargs), change
-            if self.state is State.UNCHECKED:
-                return self.run(tensors, args, kwargs)
-        if totals and not totals.are_finite(self._has_masks):
+        if change:
+            return self._module.forward(*args, **kwargs), change
+        if scanning and self.state is State.UNCHECKED:
+            return self.run(tensors, args, kwargs)
+        if not looks_finite:
             return self._after_overflow(result, args, kwargs)
         return result, None
 
+    def _run_and_check(
+        self, code: Code, tensors: Sequence[torch.Tensor], scanning: bool, guarded: bool
+    ) -> tuple[Any, Fallback | None, bool]:
+        grad_mode, checks = torch.is_grad_enabled(), code.graph_checks
+        totals: Totals | GraphChecks | None = None
+        try:
+            set_grad_enabled(grad_mode and code.backend.transparent)
+            if checks:
+                checks.has_run = False
+            result = code.run(tensors)
+            replayed = checks if checks and checks.has_run else None
+            if guarded and code.watch and config.guard_non_finite and self.variant.check.tolerance:
+                totals = replayed if replayed and replayed.sums else Totals(result)
+        finally:
+            set_grad_enabled(grad_mode)
+        # After the launch, so that on a GPU the scan runs while the kernels do.
+        if scanning and (change := self.scan(replayed)):
+            return result, change, True
+        return result, None, totals is None or totals.are_finite(self._has_masks)
+
     def _after_overflow(self, result: Any, args: Args, kwargs: Kwargs) -> Answer:
-        if Totals(result).are_finite(self._has_masks):  # a graph's totals hold other calls' sums, and the padding's
+        if Totals(result).are_finite(self._has_masks):  # a graph's sums take in its padding
             return result, None
         expected, tolerance = self._module.forward(*args, **kwargs), self.variant.check.tolerance
         assert tolerance is not None

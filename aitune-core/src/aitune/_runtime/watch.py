@@ -11,7 +11,7 @@ import torch
 
 from aitune._base.plugins import prefixes
 from aitune._base.torch_private import CHILDREN, HOOK_TABLES, MEMBER_TABLES, global_hook_tables, version_of
-from aitune._runtime.graph_checks import Replay
+from aitune._runtime.graph_checks import GraphChecks
 from aitune._runtime.optimizers import StepAlarm
 from aitune._runtime.witness import Witness
 from aitune._spec.attributes import Table, attribute_tables, nested_tables, snapshot, user_hooks, values_of
@@ -96,8 +96,8 @@ class Watch:
         hooks = {prefix or "it": user_hooks(part) for prefix, part in self._parts.items() if prefix or self._own_hooks}
         return {**hooks, "all modules": [hook for table in global_hook_tables() for hook in table.values()]}
 
-    def change(self, replay: Replay | None = None) -> Change | None:
-        """`replay` is that of a graph that has gathered the witness for this call."""
+    def change(self, replayed: GraphChecks | None = None) -> Change | None:
+        """`replayed` are the checks of a CUDA graph, if one has just gathered the witness."""
         if list(map(version_of, self._versioned)) != self._versions or self._optimizer.rang:
             return Change("its weights were edited", lasting=True)
         if list(map(_data_ptr, self._tensors)) != self._addresses:
@@ -110,7 +110,7 @@ class Watch:
         witness = self.witness
         if not witness.can_read:
             return None
-        values = witness.read(replay.wait() if replay and witness.is_on_gpu else None)
+        values = witness.read(replayed.wait() if replayed and witness.is_on_gpu else None)
         return None if values == self._values else self._explain_values(values)
 
     def _explain_values(self, values: bytes) -> Change | None:

@@ -77,6 +77,9 @@ class CallQueue:
             with torch.no_grad():
                 while self._take():
                     self._run_taken()
+                    # Freeing a tensor lets go of the interpreter. Callers that do so hand it round among themselves,
+                    # so their tensors are kept until they all wait again.
+                    _kept, self._running = self._running, []
         finally:
             atexit.unregister(self._stop)
 
@@ -105,7 +108,6 @@ class CallQueue:
             for call in unanswered:
                 call.error = error
             self._finish(unanswered)
-        self._running = []
 
     def _blocked_threads(self) -> set[threading.Thread]:
         with self._lock:

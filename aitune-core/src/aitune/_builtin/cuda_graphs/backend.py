@@ -24,7 +24,7 @@ from aitune._base.text import summary
 from aitune._base.threads import CaptureTurns, replay
 from aitune._base.torch_private import borrowed, raw_stream
 from aitune._builtin.cuda_graphs.cache import CudaGraphCache
-from aitune._builtin.cuda_graphs.padding import Padding, fill_corner, learn_padding
+from aitune._builtin.cuda_graphs.padding import Padding, fill_corner, learn_padding, zero_padded
 from aitune._runtime.graph_checks import GraphChecks, ReplaysGraphs
 from aitune._runtime.witness import Witness
 from aitune._spec.graph import GraphSpec, Sample, Shapes, resized
@@ -39,7 +39,7 @@ MAX_CAPTURES = 256
 _FEW_CAPTURES, _OFTEN = 32, 32
 # The counts start afresh past this.
 _MAX_COUNTED = 4096
-_LOADING_SECONDS = 1.0
+_WARMING_SECONDS = 2.0
 
 Capture = tuple[torch.cuda.CUDAGraph, Any]
 
@@ -92,9 +92,10 @@ class CudaGraphs(FlatBackend, ReplaysGraphs):
             raise BackendUnavailableError("CUDA graphs need all inputs and outputs on one CUDA device")
         self.graph_spec, self._inner = graph_spec, runner_of(self.backend, graph_spec)
         self.shares_weights, self.guards_shapes = self.backend.shares_weights, self.backend.guards_shapes
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._padding = Padding({})
         self._ladder: list[Shapes] = []  # the shapes that calls are padded to
+        self._warmed: set[Shapes] = set()  # those that larger calls are padded to, with no graph
         self._checks: GraphChecks | None = None
         self._dropped: set[Any] = set()  # the shapes that had a graph before the checks came
         self._start_afresh()
@@ -115,11 +116,11 @@ class CudaGraphs(FlatBackend, ReplaysGraphs):
             self._dropped |= self._captures.captured()
             self._start_afresh()
             if results := len(self.graph_spec.flat_output().tensors):
-                self._checks = GraphChecks(witness, results, self._device, sums)
+                self._checks = GraphChecks(witness, results, self._device, sums, self._lock)
             for shapes in reversed(self._ladder):  # so that the rest fit in the largest's memory
                 if capture := self._ladder_capture(shapes):
                     capture[0].replay()  # the first uploads it
-        self._load_kernels()
+        self._warm_past_ladder()
         return self._checks
 
     def release_other_shapes(self, samples: Sequence[Sequence[torch.Tensor]]) -> None:
@@ -156,22 +157,23 @@ class CudaGraphs(FlatBackend, ReplaysGraphs):
                     if min(timed(capture[0].replay)[1] for _ in range(2)) > launch_s:
                         too_large.append(shapes)
             self._padding, self._ladder = padding, kept
-        self._load_kernels()
+        self._warm_past_ladder()
 
-    def _load_kernels(self) -> None:
-        """Run sizes past the ladder, since cuBLAS has kernels for many sizes and loads each at its first use."""
+    def _warm_past_ladder(self) -> None:
+        """Run the shapes that larger calls are rounded to: at each new one, cuBLAS chooses kernels and loads them."""
         if not self._ladder:
             return
-        spec, deadline = self.graph_spec, time.monotonic() + _LOADING_SECONDS
-        for sizes in self._padding.spread(spec):
+        spec, ladder, deadline = self.graph_spec, set(self._ladder), time.monotonic() + _WARMING_SECONDS
+        for sizes in self._padding.rounded_sizes(spec):
             shapes = spec.shapes(sizes)
-            if spec.shapes(self._padding.padded(sizes, spec)) in self._ladder or not self.accepts_shapes(shapes):
+            if spec.shapes(self._padding.padded(sizes, spec)) in ladder or not self.accepts_shapes(shapes):
                 continue
             try:
                 self._direct(spec.synthetic(shapes))
             except Exception as error:  # such as a lack of memory
                 logger.info("The shapes %s were not warmed up: %s", shapes, summary(error))
                 return
+            self._warmed.add(shapes)
             synchronize(self._device)
             if time.monotonic() > deadline:
                 return
@@ -233,21 +235,22 @@ class CudaGraphs(FlatBackend, ReplaysGraphs):
             self._checks.note_replay(self._stream)
         graph.replay()
 
-    def _replay_padded(self, key: Any, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
-        spec = self.graph_spec
-        sizes = spec.sizes(key)
-        capture = sizes and self._ladder_capture(spec.shapes(self._padding.padded(sizes, spec)))
-        if not sizes or not capture:
+    def _run_padded(self, key: Any, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
+        spec, padding = self.graph_spec, self._padding
+        if not (sizes := spec.sizes(key)):
             return None
-        graph, (inputs, outputs) = capture
-        for place, tensor in zip(inputs, tensors):  # noqa: B905
-            fill_corner(place, tensor)
-        self._replay(graph)
-        return [view.clone(memory_format=torch.contiguous_format) for view in self._padding.cut(outputs, sizes)]
+        if capture := self._ladder_capture(spec.shapes(padding.padded(sizes, spec))):
+            graph, (inputs, outputs) = capture
+            for place, tensor in zip(inputs, tensors):  # noqa: B905
+                fill_corner(place, tensor)
+            self._replay(graph)
+        elif (shapes := spec.shapes(padding.rounded(sizes, spec))) in self._warmed and shapes != key:
+            outputs = self._direct(list(map(zero_padded, tensors, shapes)))
+        else:
+            return None
+        return [view.clone(memory_format=torch.contiguous_format) for view in padding.cut(outputs, sizes)]
 
     def run_flat(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        if self._checks:
-            self._checks.take_replay()  # an earlier call's says nothing about this one
         if replay.is_off or torch.cuda.is_current_stream_capturing():
             return self._direct(tensors)
         key = _key(tensors)
@@ -265,7 +268,7 @@ class CudaGraphs(FlatBackend, ReplaysGraphs):
                     place.copy_(tensor)
                 self._replay(graph)
                 return [output.clone() for output in outputs]
-            if self._ladder and (results := self._replay_padded(key, tensors)):
+            if self._ladder and (results := self._run_padded(key, tensors)):
                 return results
         return self._direct(tensors)
 

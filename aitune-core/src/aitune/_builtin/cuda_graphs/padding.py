@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import logging
 import math
-import random
 from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
@@ -28,7 +27,8 @@ _SHORTEST = 8
 _SAME = Tolerance(1e-4)
 # Large enough to win any maximum, and small enough for half precision.
 _LOUD = 8.0
-_SPREAD = 512
+# Several axes multiply.
+_MAX_ROUNDED = 16384
 
 
 class Padding(msgspec.Struct, frozen=True):
@@ -52,16 +52,19 @@ class Padding(msgspec.Struct, frozen=True):
         """Every shape that a call may be padded to, the smallest first. Empty if some axis cannot be padded."""
         if self.axes.keys() != graph.axes.keys():
             return []
-        steps = [list(_steps(graph.axes[name], top)) for name, (top, _) in self.axes.items()]
+        steps = [list(_steps(graph.axes[name], top, _next_step)) for name, (top, _) in self.axes.items()]
         shapes = [graph.shapes(dict(zip(self.axes, sizes, strict=True))) for sizes in itertools.product(*steps)]
         return sorted(shapes, key=lambda shapes: sum(map(math.prod, shapes)))
 
-    def spread(self, graph: GraphSpec) -> Iterator[dict[str, int]]:
-        """The largest sizes, and then others from all over the range."""
-        chance = random.Random(0)
-        yield {name: top for name, (top, _) in self.axes.items()}
-        for _ in range(_SPREAD):
-            yield {name: chance.randint(min(graph.axes[name].min, top), top) for name, (top, _) in self.axes.items()}
+    def rounded(self, sizes: dict[str, int], graph: GraphSpec) -> dict[str, int]:
+        """Like `padded`, in steps so fine that a GPU that is busy already loses little."""
+        return sizes | {name: _fine_step(sizes[name], graph.axes[name], top) for name, (top, _) in self.axes.items()}
+
+    def rounded_sizes(self, graph: GraphSpec) -> list[dict[str, int]]:
+        """What `rounded` may give, the smallest first."""
+        steps = [list(_steps(graph.axes[name], top, _fine_step)) for name, (top, _) in self.axes.items()]
+        combinations = sorted(itertools.islice(itertools.product(*steps), _MAX_ROUNDED), key=math.prod)
+        return [dict(zip(self.axes, sizes, strict=True)) for sizes in combinations]
 
 
 def _next_step(size: int, axis: Axis, top: int) -> int:
@@ -73,10 +76,16 @@ def _next_step(size: int, axis: Axis, top: int) -> int:
     return min(top, step if axis.per_batch else max(step, _SHORTEST))
 
 
-def _steps(axis: Axis, top: int) -> Iterator[int]:
+def _fine_step(size: int, axis: Axis, top: int) -> int:
+    """Eight lengths, or sixteen batch sizes, from one power of two to the next."""
+    step = max(1, (1 << (size - 1).bit_length()) // (32 if axis.per_batch else 16))
+    return size if size > top else min(top, size + -size % step)
+
+
+def _steps(axis: Axis, top: int, step: Callable[[int, Axis, int], int]) -> Iterator[int]:
     size = (axis.min if axis.declared else 1 if axis.per_batch else 2) - 1
     while size < top:
-        size = _next_step(size + 1, axis, top)
+        size = step(size + 1, axis, top)
         yield size
 
 
@@ -86,6 +95,12 @@ def fill_corner(buffer: torch.Tensor, tensor: torch.Tensor) -> None:
         buffer.copy_(tensor)
     else:
         buffer.zero_().as_strided(tensor.shape, buffer.stride()).copy_(tensor)
+
+
+def zero_padded(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    buffer = tensor.new_empty(shape)
+    fill_corner(buffer, tensor)
+    return buffer
 
 
 def learn_padding(
@@ -128,9 +143,7 @@ def _places(graph: GraphSpec, run: Run, sample: Sequence[torch.Tensor], axis: Ax
 
 
 def _compare(run: Run, given: list[torch.Tensor], shapes: Shapes, sizes: tuple[int, int], keeps_masks: bool) -> Places:
-    quiet = [tensor.new_empty(shape) for tensor, shape in zip(given, shapes, strict=True)]
-    for buffer, tensor in zip(quiet, given, strict=True):
-        fill_corner(buffer, tensor)
+    quiet = list(map(zero_padded, given, shapes))
     loud = [
         zeros if keeps_masks and _is_mask(tensor) else _loud(tensor, zeros.shape)
         for tensor, zeros in zip(given, quiet, strict=True)
