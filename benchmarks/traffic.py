@@ -10,11 +10,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import transformers as hf
 
@@ -109,13 +111,23 @@ def bert_on_a_gpu(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
     result["error"] = max(error_of(model(**batch), fast(**batch)) for batch in (*batches[:50], *singles[:50]))
     result["loaded"] = _in_new_process(_loaded_passes, None, folder / "bert.ait", options.batches)
     print(result, flush=True)
-    # Threads come first, so that they find only what tuning left ready.
-    ways = {"threads_s": (_in_threads_s, call), "in_turn_s": (_pass_s, call)}
-    ways["batched_s"] = _in_threads_s, by_keyword(ait.batched(fast))
-    for name, (run, function) in ways.items():
-        result[name] = statistics.median(run(function, singles) for _ in range(5))
-        print(name, result[name], flush=True)
+    merged = by_keyword(ait.batched(fast))
+    result["all_cores"] = _many_callers(call, merged, singles)
+    # Threads that share a core wake each other without an interrupt, which is slow in a virtual machine.
+    psutil.Process().cpu_affinity([0])
+    result["one_core"] = _many_callers(call, merged, singles)
     return result
+
+
+def _many_callers(call: Callable[[Any], Any], merged: Callable[[Any], Any], inputs: Sequence[Any]) -> dict[str, float]:
+    """Threads come first, and find only what tuning left ready. Calls in turn count once their shapes have graphs."""
+    threads = [_in_threads_s(call, inputs) for _ in range(5)]
+    in_turn = [_pass_s(call, inputs) for _ in range(15)][-5:]
+    batched = [_in_threads_s(merged, inputs) for _ in range(5)]
+    time.sleep(2)  # until the batching thread has ended, since it keeps its cores
+    print(threads, in_turn, batched, flush=True)
+    times = {"threads_s": threads, "in_turn_s": in_turn, "batched_s": batched}
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
 def text_on_a_cpu(title: str, options: argparse.Namespace, folder: Path) -> dict[str, Any]:

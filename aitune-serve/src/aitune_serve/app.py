@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import prometheus_client
@@ -31,11 +32,16 @@ _BY_CLASS: dict[str, type[Route]] = {
     "TextGenerationPipeline": Chat,
     "AutomaticSpeechRecognitionPipeline": Transcriptions,
 }
+# oneDNN compiles a kernel of about 0.6 MB for each size of each matmul on a CPU, and it and torch each keep 1,024.
+# Merged requests come in so many sizes that memory would creep up for hours, and most would miss all the same.
+_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "256"}
 _NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "operation_spans", "auto_configure"), False)
 
 
 def create_app(settings: Settings) -> Guard:
     """Load the model and warm it up. Nothing answers before that, `/health` included."""
+    for name, capacity in _KERNEL_CACHES.items():
+        os.environ.setdefault(name, capacity)
     try:
         model = ait.from_checkpoint(settings.checkpoint, settings.device)
     except ValueError as error:  # no such device
