@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,6 +45,9 @@ class Dispatcher:
         # They outlive the table's entries, whose keys hold numbers too.
         self._runners: dict[Any, GuardedRunner] = {}
         self._audits: dict[tuple[Plan, Bucket | None], AuditSchedule] = collections.defaultdict(AuditSchedule)
+        # Replays take turns anyway. Threads that wait outside leave the interpreter to the one whose turn it is.
+        replays = any(code.graph_checks for plan in plans for code in plan.live_variants().values())
+        self.turn = threading.RLock() if replays else None
         self._shortcuts: tuple[tuple[str, type, Fallback], ...] = ()
 
     def call(self, args: Args, kwargs: Kwargs) -> Any:

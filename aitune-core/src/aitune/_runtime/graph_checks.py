@@ -18,7 +18,6 @@ class GraphChecks:
     """Gathers the witness, and with `sums` sums each floating result.
 
     Each replay overwrites what the last one found, so a caller holds `lock`, the backend's, until it has read that.
-    This also spares threads from passing the interpreter to each other at every launch, which would halve their speed.
     """
 
     def __init__(

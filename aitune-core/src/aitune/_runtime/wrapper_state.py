@@ -98,7 +98,11 @@ class WrapperState:
                 return module.forward(*args, **kwargs)
             if scopes and (scope := current_scope()):
                 return scope.handler(self, args, kwargs) if scope.handler else module.forward(*args, **kwargs)
-            return self.dispatcher.call(args, kwargs)
+            dispatcher = self.dispatcher
+            if dispatcher.turn is None:
+                return dispatcher.call(args, kwargs)
+            with dispatcher.turn:
+                return dispatcher.call(args, kwargs)
 
         functools.update_wrapper(forward, module.forward, updated=())
         with contextlib.suppress(TypeError, ValueError):
