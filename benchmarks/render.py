@@ -17,6 +17,7 @@ ROOT = RESULTS.parent.parent
 PEAK_FLOPS = 790e12  # dense fp16 products, as measured on an H200
 _VENDOR = re.compile("nvjet|xmma|cutlass|cudnn|cublas|flash|conv|gemm|gemv")
 _HEADLINES = re.compile(r"Six GPU cases against (eager|A)$|Generation|A diffusion|BERT on mixed|Three CPU")
+_PASSES = ["Eager, s", "First pass, s", "Second, s", "Loaded: first, s", "Second, s"]
 
 Results = dict[str, Any]
 
@@ -112,8 +113,40 @@ def _traffic(results: Results) -> str:
         claims = [claim(case["idle"]), claim(case.get("busy"))]
         return [title, *(f"{seconds:.1f}" for seconds in passes), case["stats"]["checked"], *claims]
 
-    head = ["Use", "Eager, s", "First pass, s", "Second, s", "Loaded: first, s", "Second, s", "Calls checked"]
-    head += ["Idle: reported, measured", "Busy: reported, measured"]
+    head = ["Use", *_PASSES, "Calls checked", "Idle: reported, measured", "Busy: reported, measured"]
+    return f"{_host(results)}\n\n{_table(head, map(line, results['cases'], results['cases'].values()))}"
+
+
+def _traffic_gpu(results: Results) -> str:
+    (case,) = results["cases"].values()
+    passes = [case["eager_s"], *(run[name] for run in (case, case["loaded"]) for name in ("first_s", "second_s"))]
+    fresh = _table(_PASSES, [[f"{seconds:.2f}" for seconds in passes]])
+    lines = [
+        [title, *(f"{1e3 * case[cores][way]:.0f}" for way in ("in_turn_s", "threads_s", "batched_s"))]
+        for title, cores in (("All cores", "all_cores"), ("One core", "one_core"))
+    ]
+    threads = _table(["Process runs on", "In turn, ms", "16 threads, ms", "Through `ait.batched`, ms"], lines)
+    return "\n\n".join([_host(results), fresh, threads])
+
+
+def _recipes(results: Results) -> str:
+    def line(model: str, case: dict[str, Any], use: str) -> list[Any]:
+        call = case["calls"][use]
+        winners = ", ".join(dict.fromkeys(re.split(r"[( ]", _short(winner))[0] for winner in case["winners"]))
+        counts = f"{call['tuned']} of {call['tuned'] + call['fallback']}"
+        return [model, use, f"{case['tuning_s']:.0f}", winners, counts, f"{call['eager_s'] / call['tuned_s']:.2f}×"]
+
+    lines = [line(model, case, use) for model, case in results["cases"].items() for use in case["calls"]]
+    head = ["Model", "Use", "Tuning, s", "Winner", "Calls on tuned code", "Against eager"]
+    return f"{_host(results)}\n\n{_table(head, lines)}"
+
+
+def _guards(results: Results) -> str:
+    def line(title: str, case: dict[str, Any]) -> list[str]:
+        both, witness, neither = (case["ms"][name] for name in ("defaults", "no guard", "no guard, no witness"))
+        return [title, f"{both:.3f}", f"{both / witness - 1:.1%}", f"{both / neither - 1:.1%}"]
+
+    head = ["Case", "At the defaults, ms", "Over no `guard_non_finite`", "Over no waiting at all"]
     return f"{_host(results)}\n\n{_table(head, map(line, results['cases'], results['cases'].values()))}"
 
 
@@ -153,6 +186,7 @@ def render() -> None:
     parts["soak"] = _soaks([soak for name, soak in results.items() if name.startswith("soak")])
     parts["serving"] = _serving([results[name] for name in ("serving_cpu", "serving_cuda") if name in results])
     own_tables = {"sweep": _sweep, "traffic_cpu": _traffic, "serving_soak_cpu": _serving_soak}
+    own_tables |= {"traffic_gpu": _traffic_gpu, "recipes": _recipes, "guards": _guards}
     parts |= {name: table(results[name]) for name, table in own_tables.items() if name in results}
     if "gpu" in results:
         parts["profile"] = _profile(results["gpu"])

@@ -15,6 +15,12 @@ RESULTS = Path(__file__).parent / "results"
 _NAMED = {"transformers", "diffusers", "torchao", "onnxruntime"}
 
 
+def read_cases(folder: Path, name: str) -> dict[str, Any]:
+    """Those of the last run, for one that repeats only some."""
+    path = folder / f"{name}.json"
+    return json.loads(path.read_text())["cases"] if path.exists() else {}
+
+
 def write_results(folder: Path, name: str, cases: dict[str, Any], on_gpu: bool) -> None:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     processor = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), "CPU")

@@ -21,7 +21,7 @@ import aitune.torch as ait
 from aitune.torch.tune_strategy import FastestStrategy
 from benchmarks.architectures import ARCHITECTURES
 from benchmarks.forward import error_of
-from benchmarks.results_file import RESULTS, write_results
+from benchmarks.results_file import RESULTS, read_cases, write_results
 
 SAMPLED, UNSEEN = [(2, 8), (2, 12)], [(1, 8), (2, 12), (3, 17), (5, 6)]
 TOLERANCE = 1e-2
@@ -91,8 +91,7 @@ def main() -> None:
         return
     if unknown := set(options.names) - set(ARCHITECTURES):
         parser.error(f"no architecture is called {unknown.pop()!r}")
-    names, earlier = options.names or list(ARCHITECTURES), RESULTS / "sweep.json"
-    cases = json.loads(earlier.read_text())["cases"] if options.names and earlier.exists() else {}
+    names, cases = options.names or list(ARCHITECTURES), read_cases(RESULTS, "sweep")
     with ThreadPoolExecutor(options.parallel) as pool:
         cases |= dict(zip(names, pool.map(in_own_process, names), strict=True))
     write_results(RESULTS, "sweep", {name: cases[name] for name in ARCHITECTURES if name in cases}, on_gpu=False)

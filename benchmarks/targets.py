@@ -159,9 +159,14 @@ def _traffic_cpu(cases: dict[str, Any]) -> Iterator[Row]:
 
 def _traffic_gpu(cases: dict[str, Any]) -> Iterator[Row]:
     yield from _first_pass(cases, "GPU")
-    (case,) = cases.values()
+    (case,) = (case["all_cores"] for case in cases.values())
     yield Row("BERT from 16 threads, against the same calls in turn", case["in_turn_s"] / case["threads_s"], 0.9, 1)
     yield Row("The same through `ait.batched`", case["in_turn_s"] / case["batched_s"], 4, 8)
+
+
+def _guards(cases: dict[str, Any]) -> Iterator[Row]:
+    cost = statistics.geometric_mean(case["ms"]["defaults"] / case["ms"]["no guard"] for case in cases.values())
+    yield Row("Six GPU cases with `guard_non_finite`, against without", cost, 1.03, None, True)
 
 
 def _serving(device: str, must: float, aim: float, cases: dict[str, Case]) -> Iterator[Row]:
@@ -173,6 +178,7 @@ def rows(results: dict[str, dict[str, Any]]) -> list[Row]:
     readers: dict[str, Callable[[Any], Iterator[Row]]] = {
         "gpu": _gpu,
         "aftermath": _aftermath,
+        "guards": _guards,
         "generation": _generation,
         "workloads": _workloads,
         "cpu": _cpu,

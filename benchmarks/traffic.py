@@ -22,7 +22,7 @@ import transformers as hf
 
 import aitune.torch as ait
 from benchmarks.forward import error_of
-from benchmarks.results_file import RESULTS, write_results
+from benchmarks.results_file import RESULTS, read_cases, write_results
 from benchmarks.texts import USES, Use
 from benchmarks.worker import timed
 
@@ -169,7 +169,7 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, help="keep builds in this folder, for the next run")
     options, on_gpu = parser.parse_args(), torch.cuda.is_available()
     with tempfile.TemporaryDirectory() as name:
-        folder, cases = Path(name), {}
+        folder, cases = Path(name), read_cases(options.results, "traffic_cpu")
         ait.config.cache_dir = options.cache or folder / "cache"
         if on_gpu:
             write_results(options.results, "traffic_gpu", {"BERT-base": bert_on_a_gpu(options, folder)}, on_gpu)

@@ -64,7 +64,8 @@ def tune(options: argparse.Namespace) -> None:
             advice = f"It needs {code}, so it cannot be served by name: build the model yourself, and use ait.load."
         else:
             save_with_skeleton(fast, task, skeleton, location)
-            advice = f"Serve it with: aitune serve {shlex.quote(os.path.relpath(location.archive))}"
+            shown = min(str(location.archive), os.path.relpath(location.archive), key=len)
+            advice = f"Serve it with: aitune serve {shlex.quote(shown)}"
     say(f"Wrote {location.archive} ({size_text(location.archive.stat().st_size)}). {advice}")
 
 
