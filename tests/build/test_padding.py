@@ -9,8 +9,9 @@ from aitune._backend.flat import FlatModule
 from aitune._builtin.cuda_graphs.padding import Padding, fill_corner, learn_padding
 from aitune._runtime.module import state_of
 from aitune._spec.graph import shapes_of
-from aitune.plugin import CudaGraphs
-from support import ExportedProgram, Function, served, small_bert, tokens, tuned
+from aitune.plugin import CudaGraphs, Precision, Transformed
+from aitune.torch.backend import TorchInductorAotBackend
+from support import ExportedProgram, Function, mlp, served, small_bert, tokens, tuned
 
 
 def sentences(batch, length, device="cpu"):
@@ -85,6 +86,19 @@ class Launched(ExportedProgram):
     def run_flat(self, tensors):
         Launched.runs += 1
         return super().run_flat(tensors)
+
+
+@pytest.mark.slow
+def test_a_transformed_winner_is_warmed_up_as_exported_code_from_the_cache_too(monkeypatch):
+    model, x, warmed = mlp(), torch.randn(4, 8), []
+    monkeypatch.setattr(TorchInductorAotBackend, "warm_up", lambda self, samples: warmed.append(samples))
+    for is_cached in (False, True):
+        fast = tuned(model, x, Transformed(TorchInductorAotBackend(), [Precision(torch.float16)]))
+        (plan,) = state_of(fast).dispatcher.plans
+        (code,) = plan.live_variants().values()
+        assert [graph.cached for _, graph in ait.get_report(fast).graphs()] == [is_cached]
+        assert code.backend.ahead_of_time and code.backend.guards_shapes  # without which nothing is padded
+    assert len(warmed) == 2
 
 
 @pytest.mark.gpu

@@ -127,7 +127,7 @@ class Transformed(FlatBackend):
 
     def _around(self, built: Backend, graph_spec: GraphSpec) -> Transformed:
         self.backend, self.graph_spec, self._run = built, graph_spec, runner_of(built, graph_spec.flat())
-        self.guards_shapes = built.guards_shapes
+        self.ahead_of_time, self.guards_shapes = built.ahead_of_time, built.guards_shapes
         return self
 
     def run_flat(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -139,6 +139,9 @@ class Transformed(FlatBackend):
 
     def release_other_shapes(self, samples: Sequence[Sequence[torch.Tensor]]) -> None:
         self.backend.release_other_shapes(samples)
+
+    def warm_up(self, samples: Sequence[Sequence[torch.Tensor]]) -> None:
+        self.backend.warm_up(samples)
 
     def describe(self) -> str:
         return " + ".join([self.backend.describe(), *(transform.describe() for transform in self.transforms)])
