@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -16,8 +18,8 @@ from aitune._builtin.pretrained.tasks import find_task
 from aitune._checkpoint.archive import write_archive
 from aitune.errors import CheckpointError
 from aitune.torch.backend import ONNXRuntimeBackend
-from pretrained_support import aitune_tune, bert
-from support import mlp, served, tuned
+from pretrained_support import aitune_tune, bert, served_here
+from support import mlp, served, small_bert, tokens, tuned
 
 TEXTS = ["a cat", "the quick brown fox jumps", "z"]
 
@@ -154,6 +156,38 @@ def test_an_export_runs_without_aitune(capsys):
     session = onnxruntime.InferenceSession(Path("out", described["folder"], "model.onnx"))
     np.testing.assert_allclose(session.run(None, {"input_0": x.numpy()})[0], model(x).detach(), atol=1e-5)
     assert main(["export", str(path), "out"]) == 1 and "no empty folder" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_commands_read_a_checkpoint_whose_classes_they_have_not_imported():
+    path = ait.save(tuned(small_bert(), tokens(2, 6), ONNXRuntimeBackend()), "m.ait")
+    for arguments in (["export", path, "out"], ["show", path], ["verify", path]):
+        subprocess.run([sys.executable, "-m", "aitune", *arguments], check=True)
+    (described,) = json.loads(Path("out/description.json").read_text())["models"]
+    assert [tensor["name"] for tensor in described["inputs"]] == ["input_ids", "attention_mask"]
+    assert [tensor["name"] for tensor in described["outputs"]] == ["last_hidden_state", "pooler_output"]
+
+
+@pytest.mark.parametrize("text", ["good", "so long that it is cut " * 40])
+def test_data_of_one_length_is_tuned_for_others_too(folder_of, text):
+    Path("data.txt").write_text(f"{text}\n" * 70)
+    assert aitune_tune(folder_of("embedder"), "--data", "data.txt", "--output", "m.ait") == 0
+    model = ait.from_checkpoint("m.ait")
+    model.encode(["of a middling length"])
+    assert served(model) == (1, 0)
+
+
+def test_a_budget_that_tunes_nothing_is_named_by_its_flag_and_the_server_says_so(folder_of, capsys, caplog):
+    assert main(["tune", str(folder_of("embedder")), "--output", "m.ait", "--time-budget", "0.001"]) == 0
+    assert "It holds no tuned code: run this again with --time-budget" in capsys.readouterr().out
+    with served_here(Path("m.ait")):
+        assert "No tuned code ran in the warm-up" in caplog.text
+
+
+def test_a_spreadsheet_is_refused_with_the_way_out(folder_of, capsys):
+    Path("book.xlsx").write_bytes(b"PK\x03\x04\xff")
+    assert aitune_tune(folder_of("embedder"), "--data", "book.xlsx", "--output", "m.ait") == 1
+    assert "Save it as CSV" in capsys.readouterr().err
 
 
 def test_a_winner_without_files_is_not_exported(capsys):

@@ -5,6 +5,7 @@ import contextlib
 import http.client
 import io
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -163,6 +164,8 @@ def test_reranking_with_truncation(checkpoint_of, folder_of):
     with served_here(checkpoint_of("reranker"), truncate=True) as url:
         body = {"query": "a fox", "documents": documents, "return_documents": True}
         results = ask(url, "/v1/rerank", body)[1]["results"]
+        as_objects = [{"text": document} for document in documents]
+        assert_alike(ask(url, "/v1/rerank", {**body, "documents": as_objects})[1]["results"], results)
         assert len(ask(url, "/v1/rerank", {**body, "top_n": 2})[1]["results"]) == 2
     assert_alike(
         [[r["index"], r["relevance_score"]] for r in results], [[e["corpus_id"], e["score"]] for e in expected]
@@ -271,6 +274,7 @@ def test_pictures(checkpoint_of, folder_of):
     ("name", "task", "inputs", "parameters"),
     [
         ("classifier", "text-classification", TEXTS, {"top_k": 2}),
+        ("classifier", "text-classification", TEXTS, {"top_k": None}),
         ("tagger", "token-classification", TEXTS, {"aggregation_strategy": "simple"}),
         ("filler", "fill-mask", [f"{text} [MASK]" for text in TEXTS], {}),
         ("entailment", "zero-shot-classification", TEXTS, {"candidate_labels": ["cat", "fox"]}),
@@ -282,6 +286,24 @@ def test_predict_on_text(checkpoint_of, folder_of, name, task, inputs, parameter
         assert_alike(ask(url, "/predict", {"inputs": inputs, "parameters": parameters})[1]["outputs"], expected)
         assert "takes no threshold" in refusal(url, "/predict", {"inputs": "a", "parameters": {"threshold": 0.5}})
         assert "at most 256" in refusal(url, "/predict", {"inputs": "[MASK] " * 300, "parameters": parameters})
+
+
+def test_a_classifier_truncates_when_the_server_is_told_to(checkpoint_of, folder_of):
+    texts = ["a cat", "long " * 600]
+    pipe = transformers.pipeline("text-classification", str(folder_of("classifier")), device="cpu")
+    with served_here(checkpoint_of("classifier", "--task", "text-classification"), truncate=True) as url:
+        assert_alike(
+            ask(url, "/predict", {"inputs": texts})[1]["outputs"], pipe(texts, truncation=True, max_length=256)
+        )
+        body = {"inputs": "a", "parameters": {"truncation": True}}
+        assert "takes no truncation. It takes top_k" in refusal(url, "/predict", body)
+
+
+def test_the_model_is_listed_and_other_servers_sampling_fields_are_refused(chat):
+    assert [model.id for model in client_of(chat).models.list()] == ["tuned"]
+    body = {**ENDLESS, "max_tokens": 1}
+    assert "400 This server does not support top_k" in refusal(chat, "/v1/chat/completions", {**body, "top_k": 1})
+    assert ask(chat, "/v1/chat/completions", {**body, "repetition_penalty": 1.0})[0] == 200
 
 
 def test_predict_on_a_picture_takes_bytes_and_never_a_path(checkpoint_of, folder_of, tmp_path):
@@ -322,7 +344,7 @@ def test_the_command_binds_loopback_asks_for_its_key_and_finishes_requests_on_si
     command = [sys.executable, "-m", "aitune", "serve", checkpoint_of("chat"), "--port", "0"]
     monkeypatch.setenv("AITUNE_API_KEY", "secret")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
         try:
             url = server.stdout.readline().split()[-1]
             assert url.startswith("http://127.0.0.1:") and ask(url, "/health")[0] == 200
@@ -335,6 +357,7 @@ def test_the_command_binds_loopback_asks_for_its_key_and_finishes_requests_on_si
             server.send_signal(signal.SIGTERM)
             assert list(stream)[-1].usage.completion_tokens == 1000
             assert server.wait(120) == 0
+            assert not re.search("leaked|Failed to load|Enum subclass", server.stderr.read())
         finally:
             server.kill()
 

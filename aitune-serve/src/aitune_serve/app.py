@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from typing import Any
 
@@ -25,6 +26,8 @@ from aitune_serve.routes.rerank import Rerank
 from aitune_serve.routes.transcriptions import Transcriptions
 from aitune_serve.settings import Settings
 
+logger = logging.getLogger("aitune")
+
 _BY_CLASS: dict[str, type[Route]] = {
     "SentenceTransformer": Embeddings,
     "CrossEncoder": Rerank,
@@ -46,13 +49,22 @@ def create_app(settings: Settings) -> Guard:
         model = ait.from_checkpoint(settings.checkpoint, settings.device)
     except ValueError as error:  # no such device
         raise AITuneError(str(error)) from error
+    # From here on, its warnings would be about the arguments that we choose, and come with every request.
+    logging.getLogger("transformers").setLevel(logging.ERROR)
     metrics = Metrics(model)
     route = _route_class(model)(model, settings, metrics)
     with torch.no_grad():
         route.warm_up()
+    if not ait.stats(model)["tuned"]:
+        logger.warning("No tuned code ran in the warm-up, so this serves at eager's speed. `aitune show` says why.")
+    created = int(settings.checkpoint.stat().st_mtime)
 
     async def health(request: Request) -> Response:
         return json_response({"status": "ok"})
+
+    async def models(request: Request) -> Response:
+        entry = {"id": settings.model_name, "object": "model", "created": created, "owned_by": "aitune"}
+        return json_response({"object": "list", "data": [entry]})
 
     async def report(request: Request) -> Response:
         text = prometheus_client.generate_latest(metrics.registry)
@@ -67,6 +79,7 @@ def create_app(settings: Settings) -> Guard:
     # No generated pages: they load their scripts from elsewhere.
     app = FastAPI(openapi_url=None, redirect_slashes=False, telemetry=_NO_TELEMETRY)
     app.add_route(route.path, route.handle, ["POST"])
+    app.add_route("/v1/models", models)
     app.add_route("/health", health)
     app.add_route("/metrics", report)
     for kind in (RequestError, HTTPException, Exception):

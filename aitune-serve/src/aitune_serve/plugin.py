@@ -30,7 +30,7 @@ def aitune_add_commands(commands: Any) -> None:
     serve.add_argument("--port", type=_port, default=8000, help="by default %(default)s")
     serve.add_argument("--device", help="by default the kind that it was tuned on")
     serve.add_argument("--api-key", default=os.environ.get("AITUNE_API_KEY"), help="by default AITUNE_API_KEY, or none")
-    serve.add_argument("--truncate", action="store_true", help="cut long texts to embed or rerank, and not refuse them")
+    serve.add_argument("--truncate", action="store_true", help="cut long texts to embed, rerank or classify")
     for name, meaning in _LIMITS.items():
         default = attrs.fields_dict(Settings)[name].default
         flag = f"--{name.replace('_', '-')}"

@@ -29,7 +29,10 @@ def serve(settings: Settings, host: str, port: int) -> None:
             signal.signal(number, lambda *_: sys.exit(0))
         listener.listen(config.backlog)
         announce(settings, address, port)
-        uvicorn.Server(config).run([listener])
+        try:
+            uvicorn.Server(config).run([listener])
+        finally:
+            gc.unfreeze()  # or Triton would list its frozen objects as leaks at exit
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -91,6 +91,13 @@ def _decode_tree(data: dict[str, Any]) -> Tree:
     return Tree(data["kind"], cls, context, tuple(map(_decode_tree, data["children"])))
 
 
+def _decode_outline(data: dict[str, Any]) -> Tree:
+    """Enough of a tree to name its tensors, with none of its classes."""
+    children = tuple(map(_decode_outline, data.get("children", ())))
+    labels = decode_constant(data["context"]) if data["kind"] in ("dict", "record", "object") else None
+    return Tree(data["kind"], None, labels, children)
+
+
 def _encode_value(spec: ValueSpec) -> dict[str, Any]:
     tensors = [
         {
@@ -105,8 +112,8 @@ def _encode_value(spec: ValueSpec) -> dict[str, Any]:
     return {"tree": _encode_tree(spec.tree), "tensors": tensors}
 
 
-def _decode_value(data: dict[str, Any], built_on: str, device: torch.device) -> ValueSpec:
-    tree = _decode_tree(data["tree"])
+def _decode_value(data: dict[str, Any], built_on: str, device: torch.device, outline: bool) -> ValueSpec:
+    tree = _decode_outline(data["tree"]) if outline else _decode_tree(data["tree"])
     tensors = tuple(
         TensorSpec(
             path,
@@ -134,12 +141,15 @@ def encode_graph(graph: GraphSpec) -> dict[str, Any]:
     }
 
 
-def decode_graph(data: dict[str, Any], built_on: str, device: torch.device) -> GraphSpec:
-    """The graph, with the tensors that were on a device of the type `built_on` now on `device`."""
+def decode_graph(data: dict[str, Any], built_on: str, device: torch.device, outline: bool = False) -> GraphSpec:
+    """The graph, with the tensors that were on a device of the type `built_on` now on `device`.
+
+    An `outline` only describes its tensors, and so needs none of the model's classes.
+    """
     graph = GraphSpec(
         data["name"],
-        _decode_value(data["input_spec"], built_on, device),
-        data["output_spec"] and _decode_value(data["output_spec"], built_on, device),
+        _decode_value(data["input_spec"], built_on, device, outline),
+        data["output_spec"] and _decode_value(data["output_spec"], built_on, device, outline),
         {axis["name"]: Axis(**axis) for axis in data["axes"]},
         tuple(data["batch_sizes"]),
         data["positional"],

@@ -40,6 +40,10 @@ _NEUTRAL = {
     "frequency_penalty": (0,),
     "presence_penalty": (0,),
     "response_format": ({"type": "text"},),
+    # Other servers' additions to the protocol.
+    "repetition_penalty": (1,),
+    "top_k": (-1, 0),
+    "min_p": (0,),
 }
 
 

@@ -33,7 +33,7 @@ PARAMETERS = {
 _HYPOTHESIS = "This example is {}."
 
 
-class _Parameters(pydantic.BaseModel, extra="forbid"):
+class _Parameters(pydantic.BaseModel, extra="allow"):
     top_k: int | None = Field(default=None, ge=1, le=1000)
     aggregation_strategy: Literal["none", "simple", "first", "average", "max"] | None = None
     candidate_labels: Annotated[list[str], Field(min_length=1, max_length=100)] | None = None
@@ -54,9 +54,11 @@ class Predict(BatchedRoute):
         self._task: str = model.task
         self._takes_audio = self._task == "audio-classification"
         self._takes_text = not self._takes_audio and self._task not in ("image-classification", "object-detection")
+        # Cutting would lose the other tasks' entities, mask or hypothesis.
+        self._truncates = settings.truncate and self._task == "text-classification"
         if self._takes_text:
             self._max_tokens = position_limit(model.tokenizer, model.model)
-            self._counter = TokenCounter(model.tokenizer, self._max_tokens, settings.max_input_chars)
+            self._counter = TokenCounter(model.tokenizer, self._max_tokens, settings.max_input_chars, self._truncates)
         # Padding would change a clip's or a detector's answer, and some tokenizers have nothing to pad with.
         pads = self._takes_text and model.tokenizer.pad_token is not None
         self._runs_batches = pads or self._task == "image-classification"
@@ -75,6 +77,8 @@ class Predict(BatchedRoute):
 
     def predict(self, items: list[Any], **options: Any) -> Any:
         rows = len(items) * len(options.get("candidate_labels", [None]))
+        if self._truncates:
+            options |= {"truncation": True, "max_length": self._max_tokens}
         results = self.model(items, batch_size=min(rows, self.batch_size) if self._runs_batches else 1, **options)
         # This pipeline alone unwraps the answer to a list of one.
         return [results] if self._task == "fill-mask" and len(items) == 1 else results
@@ -82,9 +86,11 @@ class Predict(BatchedRoute):
     async def handle(self, request: Request) -> Response:
         body = await read_json(request, _Body)
         options = body.parameters.model_dump(exclude_none=True)
+        if self._task == "text-classification" and "top_k" in body.parameters.model_fields_set:
+            options["top_k"] = body.parameters.top_k  # None asks for every label
         for name in sorted(options.keys() - PARAMETERS[self._task]):
             known = ", ".join(sorted(PARAMETERS[self._task]))
-            raise RequestError(f"{self._task} takes no {name}. It takes {known}.", f"parameters.{name}")
+            raise RequestError(f"{self._task} takes no {name:.40}. It takes {known}.", f"parameters.{name}")
         if self._takes_text:
             await self._check_texts(body.inputs, options)
             return json_response({"outputs": await self.run(body.inputs, **options)})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, field_validator
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -21,6 +21,13 @@ class _Body(Body):
     documents: Texts
     top_n: PositiveInt | None = None
     return_documents: bool = False
+
+    @field_validator("documents", mode="before")
+    @classmethod
+    def _as_texts(cls, documents: Any) -> Any:
+        if not isinstance(documents, list):
+            return documents
+        return [document.get("text") if isinstance(document, dict) else document for document in documents]
 
 
 class Rerank(BatchedRoute):

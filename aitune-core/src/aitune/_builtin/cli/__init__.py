@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -67,9 +68,17 @@ def _run_built_in(run: str, options: argparse.Namespace) -> int | None:
     return status
 
 
+def _is_no_import_notice(record: logging.LogRecord) -> bool:
+    """transformers imports torchao, whose notes on optional kernels and on its enums read like errors."""
+    return not any(text in record.getMessage() for text in ("Failed to load", "is an Enum subclass"))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     options = _parser(next(iter(arguments), None)).parse_args(arguments)
+    if arguments[0] != "run":  # whose script owns the console
+        for name in ("torchao", "torch.utils._pytree"):
+            logging.getLogger(name).addFilter(_is_no_import_notice)
     try:
         return int(options.run(options) or 0)
     except (AITuneError, OSError) as error:

@@ -51,8 +51,8 @@ def export(options: argparse.Namespace) -> None:
             say(f"{name}: {variant.description}, in {place}")
         if not models:
             raise CheckpointError(
-                f"{archive.path} holds no winner that runs without AITune. To get one, tune with "
-                "OneBackendStrategy and ONNXRuntimeBackend, TensorRTBackend or TorchInductorAotBackend."
+                f"{archive.path} holds no winner that runs without AITune. Those of ONNX Runtime, TensorRT and "
+                "AOTInductor do: tune with a larger time budget or, in Python, with OneBackendStrategy and one of them."
             )
         description = {"host": archive.manifest["host"], "models": models}
         (contents / _DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
@@ -70,7 +70,7 @@ def _winners(manifest: dict[str, Any], unpacked: Path) -> Iterator[tuple[Path, S
                     "module": wrapper["name"],
                     "backend": variant.description,
                     "batch_sizes": [size for size, index in plan.by_batch_size.items() if index == number],
-                    **_signature(decode_graph(graph["spec"], device.type, device)),
+                    **_signature(decode_graph(graph["spec"], device.type, device, outline=True)),
                 }
                 yield unpacked / f"backends/{wrapper_number}/{graph_number}/{number}", variant, model
 

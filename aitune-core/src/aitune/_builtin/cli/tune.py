@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import os
 import shlex
 import tempfile
@@ -22,6 +23,7 @@ from aitune._builtin.pretrained.models import load_model
 from aitune._builtin.pretrained.samples import read_samples
 from aitune._builtin.pretrained.skeleton import foreign_code, write_skeleton
 from aitune._builtin.pretrained.workloads import workload_for
+from aitune._builtin.tune import get_report
 from aitune._checkpoint.save import save
 from aitune._checkpoint.storage import Location, place_to_save
 from aitune._search.options import Options
@@ -50,6 +52,8 @@ def tune(options: argparse.Namespace) -> None:
         say(f"Read {len(samples)} samples from {options.data}.")
     elif kind != "nothing":
         say("With no --data, a few built-in samples are used. Your own inputs would tune it for your traffic.")
+    # From here on, its warnings would be about the arguments that we choose.
+    logging.getLogger("transformers").setLevel(logging.ERROR)
     workload = workload_for(model, task, samples)
     with tempfile.TemporaryDirectory(prefix=".ait-staging-", dir=location.archive.parent) as scratch:
         skeleton = Path(scratch)
@@ -66,6 +70,8 @@ def tune(options: argparse.Namespace) -> None:
             save_with_skeleton(fast, task, skeleton, location)
             shown = min(str(location.archive), os.path.relpath(location.archive), key=len)
             advice = f"Serve it with: aitune serve {shlex.quote(shown)}"
+    if needed_s := get_report(fast).needed_budget_s:
+        advice = f"It holds no tuned code: run this again with --time-budget {needed_s:.0f}."
     say(f"Wrote {location.archive} ({size_text(location.archive.stat().st_size)}). {advice}")
 
 

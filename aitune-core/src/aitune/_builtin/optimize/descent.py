@@ -63,7 +63,12 @@ class Descent:
 
     def _children(self, parents: Collection[WrapperState]) -> list[Place]:
         run = self._run
-        if not parents or run.config.seconds_left() <= 0:
+        if not parents:
+            return []
+        if run.config.seconds_left() <= 0:
+            for wrapped in (wrapped for wrapped in parents if list(wrapped.module.children())):
+                for search in run.searches[wrapped]:
+                    search.needed_s = search.needed_s or 1.0  # its parts never got their turn
             return []
         inside = set().union(*(within(wrapped.module) for wrapped in parents)) - self._tried
         inside -= {identity(wrapped.module) for wrapped in run.searches}

@@ -33,6 +33,8 @@ def read_rows(path: Path, width: int, columns: Sequence[str]) -> list[Row]:
         raise TuningError(f"This task reads {width} column(s), and --column was given {len(columns)} time(s).")
     wanted: list[tuple[str, ...]] = [(_plain(name),) for name in columns] or _USUAL[width]
     suffix = path.suffix.lower()
+    if suffix in (".xlsx", ".xls", ".ods", ".numbers", ".parquet"):
+        raise TuningError(f"{path} is no text file. Save it as CSV, in UTF-8.")
     if suffix in (".csv", ".tsv"):
         rows = _table_rows(path, wanted)
     elif suffix in (".jsonl", ".ndjson", ".json"):

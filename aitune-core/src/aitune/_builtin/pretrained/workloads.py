@@ -14,6 +14,8 @@ from aitune._builtin.pretrained import tasks
 _BATCH = 16
 _NEW_TOKENS = 8
 _DENOISING_STEPS = 4
+# Texts of this many characters may all be cut to the model's limit.
+_LONG_CHARS = 300
 _LABELS = ["travel", "cooking"]
 
 
@@ -28,7 +30,7 @@ class Workload:
 
 def workload_for(model: Any, task: str, samples: list[Any]) -> Workload:
     if tasks.INPUTS[task] in ("text", "pair"):
-        samples = _in_batches_of_two_lengths(samples)
+        samples = _with_another_length(_in_batches_of_two_lengths(samples))
     if task in (tasks.EMBEDDING, tasks.RANKING):
         return Workload(samples, [1, _BATCH])
     if task in (tasks.TEXT_TO_IMAGE, tasks.UNCONDITIONAL):
@@ -57,6 +59,16 @@ def _in_batches_of_two_lengths(samples: list[Any]) -> list[Any]:
     shorter = by_length[: max(1, len(samples) // 2)]
     whole_batches = len(samples) + -len(samples) % _BATCH
     return [*islice(cycle(samples), whole_batches), *islice(cycle(shorter), _BATCH)]
+
+
+def _with_another_length(samples: list[Any]) -> list[Any]:
+    """A server gets texts of any length, even if the samples all make as many tokens."""
+    lengths = [len(str(sample)) for sample in samples]
+    if min(lengths) < _LONG_CHARS and max(lengths) > 2 * min(lengths) + 30:
+        return samples
+    text = "Good morning." if min(lengths) > 60 else "Good morning. " * 24
+    other = text if isinstance(samples[0], str) else ("Good morning.", text)
+    return [*samples[:_BATCH], *[other] * _BATCH, *samples[_BATCH:]]
 
 
 def _shortened(pipeline: Any, text: str) -> str:
