@@ -13,6 +13,7 @@ from aitune._backend.backend import (
 from aitune._backend.compiled import CompiledBackend
 from aitune._backend.export import Exported, export_graph
 from aitune._backend.job import Job
+from aitune._backend.quantization import Quantization
 from aitune._backend.registry import find_backend
 from aitune._backend.shape_guard import ShapeGuard
 from aitune._backend.transforms import Transform, Transformed
@@ -67,6 +68,7 @@ __all__ = [
     "ModuleAdapter",
     "OnnxSource",
     "Precision",
+    "Quantization",
     "Requirements",
     "Result",
     "Runner",

@@ -13,8 +13,9 @@ if TYPE_CHECKING:
 
     import torch
 
-    from aitune._backend.backend import Backend, Runner
+    from aitune._backend.backend import Backend, Runner, Target
     from aitune._backend.job import Job
+    from aitune._backend.quantization import Quantization
     from aitune._backend.transforms import Transform
     from aitune._base.events import Event
     from aitune._base.graph_rewrite import GraphRewrite
@@ -44,6 +45,11 @@ def aitune_transforms() -> list[type[Transform]]:
 @hookspec
 def aitune_graph_rewrites() -> list[GraphRewrite]:
     """Offer edits of an exported program, such as kernels. Each is kept only where it is correct and faster."""
+
+
+@hookspec
+def aitune_quantizations(target: Target) -> list[Quantization]:
+    """Offer ways to run this graph in fewer bits. Asked only when the user passes `quality=`."""
 
 
 @hookspec(firstresult=True)
