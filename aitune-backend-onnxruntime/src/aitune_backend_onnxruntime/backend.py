@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from aitune.plugin import (
     precisions,
 )
 from aitune_backend_onnxruntime import tensorrt_provider
+from aitune_backend_onnxruntime.int8 import DYNAMIC, STATIC
 from aitune_backend_onnxruntime.job import NOTES
 from aitune_backend_onnxruntime.providers import (
     CPU,
@@ -50,15 +51,22 @@ TF32_OFFERED_FROM = 1e-3
 
 
 def _check_quantization(_: object, __: object, value: str | None) -> None:
-    if value not in (None, "int8dq"):
-        raise ValueError(f"quantization must be 'int8dq' or None, not {value!r}.")
+    if value not in (None, DYNAMIC, STATIC):
+        raise ValueError(f"quantization must be {DYNAMIC!r}, {STATIC!r} or None, not {value!r}.")
+
+
+def _layer_names(names: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(names, str):
+        raise TypeError(f"fp32_layers must be a list of names, such as [{names!r}].")
+    return tuple(sorted(set(names)))
 
 
 @attrs.define
 class ONNXRuntimeBackendConfig(BackendConfig):
     """Without `use_dynamo`, the TorchScript tracer exports. `execution_provider` defaults to the device's own.
 
-    `quantization="int8dq"` runs matrix products in int8 on the CPU, with activations quantised on each call.
+    `quantization="int8dq"` runs matrix products in int8 on the CPU, with activations quantised on each call. `"int8"`
+    runs convolutions so too, with ranges from the samples. `fp32_layers` names layers that either leaves alone.
     `fuse` puts attention and normalisation into ONNX Runtime's own fused operators.
     `enable_tf32` lets the CUDA provider compute fp32 products in TF32.
     """
@@ -71,6 +79,11 @@ class ONNXRuntimeBackendConfig(BackendConfig):
     quantization: str | None = attrs.field(default=None, validator=_check_quantization)
     fuse: bool = False
     enable_tf32: bool = False
+    fp32_layers: tuple[str, ...] = attrs.field(default=(), converter=_layer_names)
+
+    def __attrs_post_init__(self) -> None:
+        if self.fp32_layers and not (self.quantization and self.use_dynamo):
+            raise ValueError("fp32_layers needs a quantization, and use_dynamo=True: the tracer loses layers' names.")
 
 
 class ONNXRuntimeBackend(CompiledBackend):
@@ -107,8 +120,11 @@ class ONNXRuntimeBackend(CompiledBackend):
         config = self.config
         provider = choose_provider(config.execution_provider, device)
         if config.quantization and provider != CPU:
-            raise BackendUnavailableError(f"dynamic int8 has kernels only in {CPU}, not in {provider}")
-        source = OnnxSource.write(module, graph_spec, data, cache_dir, config.use_dynamo, config.opset_version)
+            raise BackendUnavailableError(f"int8 has kernels only in {CPU}, not in {provider}")
+        fp32_layers = config.fp32_layers if config.quantization else None
+        source = OnnxSource.write(
+            module, graph_spec, data, cache_dir, config.use_dynamo, config.opset_version, fp32_layers
+        )
         source.guard.save(cache_dir / _GUARD)
         engines = None
         if provider == TENSORRT:
@@ -119,12 +135,12 @@ class ONNXRuntimeBackend(CompiledBackend):
             "provider": provider,
             "devices": [str(spec.device) for spec in graph_spec.input_spec.tensors],
             "device": str(device),
-            "int8": bool(config.quantization),
+            "int8": config.quantization,
             "fused": config.fuse,
             "engines": engines,
         }
         entry, outputs = "aitune_backend_onnxruntime.job:compile_model", (OnnxSource.MODEL, OnnxSource.WEIGHTS, NOTES)
-        return Job(entry, cache_dir, source.files, outputs, options, str(device), source.imports)
+        return Job(entry, cache_dir, source.files, outputs + source.outputs, options, str(device), source.imports)
 
     def open_artifacts(self, folder: Path, device: torch.device) -> None:
         provider = choose_provider(self.config.execution_provider, device)
@@ -162,7 +178,11 @@ class ONNXRuntimeBackend(CompiledBackend):
         return outputs
 
     def describe(self) -> str:
-        return describe_config(type(self).__name__, self.config)
+        name, kept = (
+            describe_config(type(self).__name__, attrs.evolve(self.config, fp32_layers=())),
+            self.config.fp32_layers,
+        )
+        return f"{name.removesuffix(')')}, {len(kept)} in fp32)" if kept else name
 
     def report_notes(self) -> list[str]:
         return list(self._notes)

@@ -8,8 +8,11 @@ from typing import Any
 from aitune.plugin import OnnxSource
 
 
-def fuse(folder: Path) -> list[str]:
-    """Rewrite the model in `folder` if it has attention. Returns a note on what was fused."""
+def fuse(folder: Path, join_projections: bool) -> list[str]:
+    """Rewrite the model in `folder` if it has attention. Returns a note on what was fused.
+
+    The quantisers leave an operator that holds Q, K and V's projections in fp32, so for them those stay matmuls.
+    """
     import onnx_ir
     from onnxscript.rewriter.ort_fusions import optimize_for_ort
     from onnxscript.rewriter.ort_fusions.attention import fuse_attention
@@ -20,10 +23,11 @@ def fuse(folder: Path) -> list[str]:
         return []
     onnx_ir.external_data.load_to_model(model)
     _drop_idle_reshapes(model)
-    model, counts = optimize_for_ort(model, clear_metadata=True)
+    model, counts = optimize_for_ort(model)
     # It joins the projections to attention only where its first pattern matched, which few exports allow.
     _drop_idle_reshapes(model)
-    counts |= {"projection biases": fuse_mha_bias(model), "projections": fuse_attention(model)}
+    if join_projections:
+        counts |= {"projection biases": fuse_mha_bias(model), "projections": fuse_attention(model)}
     _drop_idle_reshapes(model)
     onnx_ir.save(model, folder / OnnxSource.MODEL, external_data=OnnxSource.WEIGHTS, size_threshold_bytes=1024)
     fused = ", ".join(f"{count} {name}" for name, count in counts.items() if count)

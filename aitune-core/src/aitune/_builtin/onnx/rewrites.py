@@ -161,9 +161,11 @@ _OF_FLOATS: dict[str, _Rewrite] = {
 _OF_INTEGERS: dict[str, _Rewrite] = {"ReduceSum": _integer_sum}
 
 
-def match_torch(model: Any) -> None:
+def match_torch(model: Any, int8: bool = False) -> None:
     """Rewrite `model` in place."""
     nodes = [node for node in model.graph.all_nodes() if node.op_type in _OF_FLOATS | _OF_INTEGERS and not node.domain]
+    if int8:  # it has no NaN to find, and looking for one would take the pooling out of int8
+        nodes = [node for node in nodes if node.op_type != "MaxPool"]
     if any(node.inputs[0].dtype is None for node in nodes):
         ShapeInferencePass(check_type=False, strict_mode=False)(model)
     for node in nodes:

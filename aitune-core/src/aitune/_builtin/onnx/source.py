@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import tempfile
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,10 @@ from aitune._backend.flat import FlatModule
 from aitune._backend.shape_guard import ShapeGuard
 from aitune._backend.trace_copy import copy_for_tracing
 from aitune._base.torch_private import symbolic
+from aitune._builtin.onnx import reuse
+from aitune._builtin.onnx.calibration import CALIBRATION_FILES, Calibration, write_calibration
 from aitune._builtin.onnx.fixups import mended
+from aitune._builtin.onnx.layers import MARK, fold_weights, mark_weights
 from aitune._builtin.onnx.shape_range import shape_range
 from aitune._builtin.onnx.tracer_limits import RefuseWrongConversions
 from aitune._spec.calls import inference
@@ -34,6 +38,7 @@ class OnnxSource:
 
     `files`, `options` and `imports` go into the `Job`, which passes `options` to `convert`. `guard` holds the
     shapes that the export is good for. `sized_by_inputs` says that the inputs' shapes settle the outputs'.
+    `outputs` are files for later builds, which the `Job` lists beside its own.
     """
 
     files: tuple[str, ...]
@@ -41,6 +46,7 @@ class OnnxSource:
     imports: tuple[str, ...]
     guard: ShapeGuard
     sized_by_inputs: bool
+    outputs: tuple[str, ...] = ()
 
     MODEL = "model.onnx"
     WEIGHTS = "model.onnx.data"
@@ -72,8 +78,12 @@ class OnnxSource:
         folder: Path,
         use_dynamo: bool = True,
         opset_version: int | None = None,
+        fp32_layers: Sequence[str] | None = None,
     ) -> OnnxSource:
-        """Export into `folder`: with `torch.export`, or else with the TorchScript tracer."""
+        """Export into `folder`: with `torch.export`, or else with the TorchScript tracer.
+
+        Give `fp32_layers`, even an empty one, if the job will quantise. It can then call `calibration`.
+        """
         from safetensors.torch import save_file
 
         outputs = graph_spec.flat_output().tensors
@@ -82,17 +92,23 @@ class OnnxSource:
                 raise BackendUnavailableError(f"ONNX runtimes take and return no complex tensors, such as {spec}")
         example = tracing_example(graph_spec, data)
         save_file(dict(zip(cls.input_names(len(example)), example, strict=True)), folder / _EXAMPLE)
-        options = {"use_dynamo": use_dynamo, "opset_version": opset_version, "outputs": len(outputs)}
-        if use_dynamo:
-            exported = export_graph(module, graph_spec, data)
-            exported.save(folder / _PROGRAM)
-            sized = _sized_by_inputs(exported.program)
-            return cls((_EXAMPLE, _PROGRAM), options, exported.imports(), exported.guard, sized)
-        _trace(module, graph_spec, example, folder, opset_version)
-        # A tracer records no assumptions. The check by value on each new shape is what catches them.
-        sizes: list[list[Any]] = [list(spec.shape) for spec in graph_spec.input_spec.tensors]
-        guard = ShapeGuard([list(tensor.shape) for tensor in example], sizes, [])
-        return cls((_EXAMPLE, _TRACED, _TRACED_WEIGHTS), options, (), guard, False)
+        files, int8 = [_EXAMPLE], fp32_layers is not None
+        options = {"use_dynamo": use_dynamo, "opset_version": opset_version, "outputs": len(outputs), "int8": int8}
+        if fp32_layers is not None:
+            write_calibration(module, graph_spec, data, folder, fp32_layers)
+            files += CALIBRATION_FILES
+        if not use_dynamo:
+            _trace(module, graph_spec, example, folder, opset_version)
+            # A tracer records no assumptions. The check by value on each new shape is what catches them.
+            sizes: list[list[Any]] = [list(spec.shape) for spec in graph_spec.input_spec.tensors]
+            guard = ShapeGuard([list(tensor.shape) for tensor in example], sizes, [])
+            return cls((*files, _TRACED, _TRACED_WEIGHTS), options, (), guard, False)
+        exported = export_graph(module, graph_spec, data)
+        sized = _sized_by_inputs(exported.program)
+        if int8 and reuse.reuse_conversion(exported.program, opset_version, folder):
+            return cls((*files, *reuse.FILES), options, (), exported.guard, sized)
+        exported.save(folder / _PROGRAM)
+        return cls((*files, _PROGRAM), options, exported.imports(), exported.guard, sized, reuse.FILES if int8 else ())
 
     @classmethod
     def convert(cls, folder: Path, options: dict[str, Any]) -> list[torch.Tensor]:
@@ -100,38 +116,61 @@ class OnnxSource:
         import onnx_ir
         from safetensors.torch import load_file
 
-        from aitune._builtin.onnx.optimizer import optimize, protect
+        from aitune._builtin.onnx.optimizer import protect
         from aitune._builtin.onnx.rewrites import match_torch
-        from aitune._builtin.onnx.translations import TRANSLATIONS
 
         example = load_file(folder / _EXAMPLE)
         names = cls.input_names(len(example))
-        if options["use_dynamo"]:
-            try:
-                converted = torch.onnx.export(
-                    mended(torch.export.load(folder / _PROGRAM)),
-                    opset_version=options["opset_version"],
-                    custom_translation_table=TRANSLATIONS,
-                    optimize=False,
-                    verbose=False,
-                )
-            except torch.onnx.OnnxExporterError as error:
-                raise RuntimeError(f"it has no ONNX form: {_first_cause(error)}") from error
-            assert converted is not None
-            optimize(converted)
-            model = converted.model
-            # Only now: the optimiser renames an input that is also a result.
-            values = (*model.graph.inputs, *model.graph.outputs)
-            for value, name in zip(values, (*names, *cls.output_names(options["outputs"])), strict=True):
-                value.name = name
-        else:
+        if not options["use_dynamo"]:
             model = onnx_ir.load(folder / _TRACED)
             protect(model)
-        match_torch(model)
+        elif options["int8"] and (folder / reuse.MODEL).exists():
+            model = onnx_ir.load(folder / reuse.MODEL)
+        else:
+            model = _converted(folder / _PROGRAM, options, [*names, *cls.output_names(options["outputs"])])
+            if options["int8"]:
+                _save(model, folder / reuse.MODEL, reuse.WEIGHTS)
+        match_torch(model, options["int8"])
         if options["opset_version"] not in (None, model.opset_imports[""]):  # the exporter only logs this
             raise RuntimeError(f"the model cannot be written in opset {options['opset_version']}; leave it unset")
         _save(model, folder / cls.MODEL, cls.WEIGHTS)
         return [example[name] for name in names]
+
+    @classmethod
+    def calibration(cls, folder: Path) -> Calibration:
+        """In a job that quantises: its samples, and which nodes stay in fp32."""
+        from safetensors import safe_open
+
+        with safe_open(folder / _EXAMPLE, "numpy") as example:
+            return Calibration(folder, cls.input_names(len(example.keys())))
+
+
+def _converted(program: Path, options: dict[str, Any], names: list[str]) -> Any:
+    """The optimised model. `names` are for its inputs and then its outputs."""
+    from aitune._builtin.onnx.optimizer import optimize
+    from aitune._builtin.onnx.translations import TRANSLATIONS
+
+    try:
+        converted = torch.onnx.export(
+            mended(torch.export.load(program)),
+            opset_version=options["opset_version"],
+            custom_translation_table=TRANSLATIONS,
+            optimize=False,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise RuntimeError(f"it has no ONNX form: {_first_cause(error)}") from error
+    assert converted is not None
+    if options["int8"]:
+        mark_weights(converted.model)
+    optimize(converted)
+    model = converted.model
+    if options["int8"]:
+        fold_weights(model)
+    # Only now: the optimiser renames an input that is also a result.
+    for value, name in zip((*model.graph.inputs, *model.graph.outputs), names, strict=True):
+        value.name = name
+    return model
 
 
 def _first_cause(error: BaseException) -> BaseException:
@@ -144,7 +183,8 @@ def _save(model: Any, path: Path, weights: str) -> None:
     import onnx_ir
 
     for node in model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with the paths of the user's files
+        for key in [key for key in node.metadata_props if not key.startswith(MARK)]:
+            del node.metadata_props[key]  # stack traces, with the paths of the user's files
     onnx_ir.save(model, path, external_data=weights, size_threshold_bytes=1024)
     path.with_name(weights).touch()
 
