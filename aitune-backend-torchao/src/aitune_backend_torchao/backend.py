@@ -33,7 +33,7 @@ from aitune_backend_torchao.transform import Filter, Quantize, linear_layers
 # Below this, few layers bear quantisation, and trying it would cost every default run a compilation.
 OFFERED_FROM = 2e-2
 # In a narrower layer, quantising the activations costs more than the faster product saves.
-_WORTHWHILE_FEATURES = {"cuda": 1024, "cpu": 256}
+WORTHWHILE_FEATURES = {"cuda": 1024, "cpu": 256}
 _NOT_JSON = ("quantization_config", "filter_fn")
 
 
@@ -103,7 +103,7 @@ class TorchAOBackend(Transformed):
 
     @classmethod
     def offer_candidates(cls, target: Target) -> list[Candidate]:
-        features = _WORTHWHILE_FEATURES[target.device.type]
+        features = WORTHWHILE_FEATURES[target.device.type]
         if target.tolerance < OFFERED_FROM or not linear_layers(target.module, features):
             return []
         name = "fp8dq" if schemes.has_fp8(target.device) else "int8dq"

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from aitune import hookimpl
-from aitune.plugin import Backend, Transform
+from aitune.plugin import Backend, Quantization, Target, Transform
 from aitune_backend_torchao.backend import TorchAOBackend
+from aitune_backend_torchao.offers import quantizations
 from aitune_backend_torchao.transform import Quantize
 
 
@@ -16,3 +17,8 @@ def aitune_backends() -> list[type[Backend]]:
 @hookimpl
 def aitune_transforms() -> list[type[Transform]]:
     return [Quantize]
+
+
+@hookimpl
+def aitune_quantizations(target: Target) -> list[Quantization]:
+    return quantizations(target)

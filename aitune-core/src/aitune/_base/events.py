@@ -34,7 +34,7 @@ class Event:
     """One moment of a run. Fields that do not apply are empty; later releases may add kinds and fields.
 
     The phases are record, reference, find_max_batch_size, prepare, compile, build, verify, measure, warm_up
-    and whole_call.
+    and whole_call. `quality=` adds calibrate, rank_layers and judge.
     Every `phase_started` has its `phase_finished` on the same thread, and `run_finished` follows a failure too.
     """
 

@@ -14,6 +14,7 @@ import torch
 
 from aitune._base.host import synchronize
 from aitune._base.output import quiet_libraries
+from aitune._base.plugins import offered
 from aitune._base.text import printable, summary
 from aitune._cache.fingerprint import structure_key
 from aitune._checkpoint.archive import Archive, reading
@@ -23,6 +24,7 @@ from aitune._checkpoint.pause import paused
 from aitune._checkpoint.storage import LocalTorchStorage, place_to_load
 from aitune._checkpoint.weights import check_fit, check_shards, load_weights, named_parts
 from aitune._report.report import TuningReport
+from aitune._runtime.approximation import Approximation
 from aitune._runtime.find import Place, find_modules
 from aitune._runtime.module import Module, state_of
 from aitune._runtime.plan import Plan
@@ -50,6 +52,7 @@ class _Entry:
     device: torch.device
     report: TuningReport | None
     graphs: dict[int, tuple[GraphSpec, SavedPlan]] = attrs.Factory(dict)
+    approximation: Approximation | None = None
 
 
 def load(
@@ -101,6 +104,11 @@ def load(
     for entry, wrapped, tuned in zip(entries, states, plans, strict=True):
         if wrapped:
             wrapped.install(tuned, entry.report)
+            # A model that computes something else was never judged.
+            approximation = None if any(plan.reason == CHANGED for plan in tuned) else entry.approximation
+            wrapped.approximate(approximation)
+            if approximation:
+                approximation.attach(wrappers.get("", obj))
     return wrappers.get("", obj)
 
 
@@ -157,6 +165,12 @@ def _entries(archive: Archive, obj: Any, placement: Placement, allow_untuned: bo
             except ImportError as error:
                 if plan.variants:
                     problems.append(str(error))
+        if "approximation" in saved:
+            name, state = saved["approximation"]
+            if cls := next((cls for cls in offered("aitune_approximations") if cls.approximation_id == name), None):
+                entry.approximation = cls.load_state(state)
+            else:
+                problems.append(f"it needs the plugin that offers {name}, such as aitune-diffusers")
         if problems:
             _refuse(entry, "; ".join(problem.rstrip(".") for problem in problems), allow_untuned)
         entries.append(entry)
@@ -168,7 +182,7 @@ def _refuse(entry: _Entry, cause: str, allow_untuned: bool) -> None:
     if not allow_untuned:
         raise IncompatibleHostError(f"{message} {_WAY_OUT}")
     logger.warning("%s It is loaded untuned.", message)
-    entry.graphs = {}
+    entry.graphs, entry.approximation = {}, None
 
 
 def _activate(entry: _Entry, module: torch.nn.Module, folder: Path, allow_untuned: bool) -> list[Plan]:

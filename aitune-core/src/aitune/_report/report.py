@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import attrs
 
+from aitune._report.quality import QualityReport
 from aitune._report.trial import Trial
 
 T = TypeVar("T")
@@ -81,6 +82,7 @@ class TuningReport:
     `phases` has the seconds spent on no one candidate, such as on recording calls.
     `speedup` is that of the user's whole call on batches of `speedup_batch_size`, or None if that was not timed.
     `needed_budget_s` is an estimate, given when the time budget ended the run with nothing tuned.
+    `quality` is the evidence of a run with `quality=`.
     """
 
     run_id: str = ""
@@ -96,6 +98,7 @@ class TuningReport:
     speedup_batch_size: int | None = None
     speedup_is_reliable: bool = True
     needed_budget_s: float | None = None
+    quality: QualityReport | None = None
 
     def graphs(self) -> Iterator[tuple[ModuleReport, GraphReport]]:
         return ((module, graph) for module in self.modules for graph in module.graphs)
@@ -113,11 +116,14 @@ class TuningReport:
 
     def to_dict(self) -> dict[str, Any]:
         """The run as JSON."""
-        return {**attrs.asdict(self, recurse=False), "modules": [module.to_dict() for module in self.modules]}
+        modules, quality = [module.to_dict() for module in self.modules], self.quality and self.quality.to_dict()
+        return {**attrs.asdict(self, recurse=False), "modules": modules, "quality": quality}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> TuningReport:
-        return from_fields(cls, data, modules=[ModuleReport.from_dict(module) for module in data["modules"]])
+        modules = [ModuleReport.from_dict(module) for module in data["modules"]]
+        quality = QualityReport.from_dict(data["quality"]) if data.get("quality") else None
+        return from_fields(cls, data, modules=modules, quality=quality)
 
     def save_html(self, path: str | os.PathLike[str]) -> Path:
         """Draw the run as one HTML file that works offline."""
@@ -145,5 +151,6 @@ def joined(reports: Sequence[TuningReport]) -> TuningReport:
         seconds=sum(report.seconds for report in reports),
         end_to_end_error=None,
         speedup=None,
+        quality=next((report.quality for report in reversed(reports) if report.quality), None),
         phases={name: sum(other.phases.get(name, 0.0) for other in reports) for r in reports for name in r.phases},
     )

@@ -108,6 +108,7 @@ def invalidate(obj: Any) -> None:
     Compiled code is dropped, and eager serves until the next tuning.
     """
     for wrapped in required_wrappers(obj).values():
+        wrapped.approximate(None)
         for plan in wrapped.dispatcher.plans:
             for variant, code in plan.live_variants().items():
                 if not code.backend.transparent:

@@ -19,16 +19,17 @@ MAX_GRAPHS = 8
 @contextlib.contextmanager
 def installing(plans: Mapping[WrapperState, Sequence[Plan]], report: TuningReport) -> Iterator[None]:
     """Any exception in the block puts the earlier plans back. The calls that it makes are not counted."""
-    before = {wrapped: (wrapped.dispatcher, wrapped.report) for wrapped in plans}
+    before = {wrapped: (wrapped.dispatcher, wrapped.report, wrapped.approximated) for wrapped in plans}
     try:
         for wrapped, new in plans.items():
             wrapped.install(_merged(new, wrapped.dispatcher.plans), report)
+            wrapped.approximate(None)  # it was judged on the earlier plans
         yield
         for wrapped in plans:
             wrapped.install(wrapped.dispatcher.plans, report)
     except BaseException:
-        for wrapped, (dispatcher, earlier_report) in before.items():
-            wrapped.dispatcher, wrapped.report = dispatcher, earlier_report
+        for wrapped, earlier in before.items():
+            wrapped.dispatcher, wrapped.report, wrapped.approximated = earlier
         raise
 
 

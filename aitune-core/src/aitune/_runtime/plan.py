@@ -18,7 +18,7 @@ from aitune._runtime.scope import diverted
 from aitune._runtime.watch import Watch
 from aitune._spec.bucket import Bucket, buckets_around, size_class
 from aitune._spec.calls import Autocast
-from aitune._spec.compare import Tolerance
+from aitune._spec.compare import LOSSY, Tolerance
 from aitune._spec.graph import GraphSpec, Shapes
 from aitune._spec.trace import Trace
 from aitune._spec.tree import flatten
@@ -34,6 +34,10 @@ class CheckResult:
     portable_limit: float | None  # for the built-in metric, since a user's own cannot be saved
     trace: Trace | None = None  # of the module that it was checked against
     needs_no_grad: bool = False  # in grad mode, eager answers otherwise
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.tolerance == LOSSY
 
 
 UNCHECKED = CheckResult(None, frozenset(), None, None)
@@ -66,6 +70,8 @@ class Variant:
             # A plain `infer` may call the module itself, which would run a hook added later a second time.
             calls_module = backend.runs_module and not backend.calls_forward
             retrace = functools.partial(_still_computes, check.trace, module, graph) if check.trace else None
+            if check.is_lossy:
+                retrace = functools.partial(_surely_computes, retrace)
             watch = Watch(module, not backend.shares_weights, calls_module, volatile, retrace)
         if watch and isinstance(backend, ReplaysGraphs):
             graph_checks = backend.embed_checks(watch.witness, config.guard_non_finite and bool(check.tolerance))
@@ -89,6 +95,11 @@ class Variant:
 def _still_computes(trace: Trace, module: torch.nn.Module, graph: GraphSpec) -> bool | None:
     with diverted():  # wrappers inside it ran eager when it was traced
         return trace.holds_for(module, graph)
+
+
+def _surely_computes(retrace: Callable[[], bool | None] | None) -> bool:
+    """No comparison by value stands behind lossy code, so a change that cannot be told from harmless counts."""
+    return bool(retrace and retrace())
 
 
 def _read_only(variants: Mapping[Bucket, Variant | None]) -> Mapping[Bucket, Variant | None]:

@@ -11,7 +11,7 @@ import torch
 from aitune._backend.registry import load_backend, save_backend
 from aitune._runtime.plan import CheckResult, Plan, Variant
 from aitune._spec.bucket import buckets_around
-from aitune._spec.compare import Tolerance
+from aitune._spec.compare import LOSSY, Tolerance
 from aitune._spec.graph import GraphSpec, Shapes
 from aitune._spec.trace import Trace
 
@@ -24,6 +24,7 @@ class SavedVariant(msgspec.Struct, frozen=True):
     volatile: list[tuple[str, str]]
     trace: Trace | None = None
     needs_no_grad: bool = False
+    is_lossy: bool = False
 
 
 class SavedPlan(msgspec.Struct, frozen=True):
@@ -45,11 +46,8 @@ def save_plan(plan: Plan, folder: Path) -> dict[str, Any]:
         backend, numbers[variant] = save_backend(code.backend, folder / str(number)), number
         shapes, volatile = sorted(variant.verified.copy()), sorted(variant.volatile)
         check = variant.check
-        variants.append(
-            SavedVariant(
-                variant.description, backend, check.portable_limit, shapes, volatile, check.trace, check.needs_no_grad
-            )
-        )
+        findings = check.trace, check.needs_no_grad, check.is_lossy
+        variants.append(SavedVariant(variant.description, backend, check.portable_limit, shapes, volatile, *findings))
     by_size = {
         bucket.batch_size: numbers.get(variant) if variant else None for bucket, variant in plan.variants.items()
     }
@@ -68,6 +66,8 @@ def load_plan(saved: SavedPlan, folder: Path, module: torch.nn.Module, spec: Gra
     for number, variant in enumerate(saved.variants):
         backend = load_backend(variant.backend, folder / str(number), module, spec, device)
         tolerance = None if variant.tolerance is None else Tolerance(variant.tolerance)
+        if variant.is_lossy:
+            tolerance = LOSSY
         check = CheckResult(
             None, frozenset(variant.verified), tolerance, variant.tolerance, variant.trace, variant.needs_no_grad
         )

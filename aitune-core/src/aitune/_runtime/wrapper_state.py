@@ -12,6 +12,7 @@ import torch
 
 from aitune._base.text import label
 from aitune._runtime.adapter import ModuleAdapter
+from aitune._runtime.approximation import Approximation, WatchedApproximation
 from aitune._runtime.dispatcher import Dispatcher
 from aitune._runtime.plan import Plan
 from aitune._runtime.scope import current_scope, scopes
@@ -35,6 +36,7 @@ class WrapperState:
         self.declared: Declared = {}
         self.report: TuningReport | None = None
         self.dispatcher = Dispatcher(module, self.name)
+        self.approximated: WatchedApproximation | None = None
         self.adapter: ModuleAdapter | None = None
         self.step: WrapperState | None = None  # of the method that the adapter took over
         self._tuned_step: tuple[Dispatcher, TunedStep] | None = None
@@ -89,6 +91,17 @@ class WrapperState:
         if self.is_step:
             self.tuned_step()  # now, so that the threads that exist already are known to it
 
+    def approximate(self, approximation: Approximation | None) -> None:
+        """For the module as it is now. Its caller attaches it."""
+        self.approximated = approximation and WatchedApproximation(approximation, self.module, self.dispatcher.plans)
+
+    def _call_in_turn(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        dispatcher = self.dispatcher
+        if dispatcher.turn is None:
+            return dispatcher.call(args, kwargs)
+        with dispatcher.turn:
+            return dispatcher.call(args, kwargs)
+
     def make_forward(self) -> Callable[..., Any]:
         """The wrapper's `forward`, with the module's signature."""
         module = self.module
@@ -98,11 +111,10 @@ class WrapperState:
                 return module.forward(*args, **kwargs)
             if scopes and (scope := current_scope()):
                 return scope.handler(self, args, kwargs) if scope.handler else module.forward(*args, **kwargs)
+            if approximated := self.approximated:
+                return approximated.call(self._call_in_turn, args, kwargs)
             dispatcher = self.dispatcher
-            if dispatcher.turn is None:
-                return dispatcher.call(args, kwargs)
-            with dispatcher.turn:
-                return dispatcher.call(args, kwargs)
+            return dispatcher.call(args, kwargs) if dispatcher.turn is None else self._call_in_turn(args, kwargs)
 
         functools.update_wrapper(forward, module.forward, updated=())
         with contextlib.suppress(TypeError, ValueError):

@@ -61,11 +61,14 @@ _one_run_at_a_time = threading.RLock()
 
 
 def run_tuning(
-    options: Options, find_plans: Callable[[Run], None], func: Callable[..., Any] | None = None
+    options: Options,
+    find_plans: Callable[[Run], None],
+    func: Callable[..., Any] | None = None,
+    improve: Callable[[Run], None] | None = None,
 ) -> TuningReport:
     """The one way to tune. `find_plans` records and searches, and `func` is then checked as a whole.
 
-    If anything fails, every module is left as it was.
+    `improve` may then replace the installed plans. If anything fails, every module is left as it was.
     """
     with preserved_randomness(), _running(options) as run:
         with preserved_randomness():  # so that `func` draws the same numbers as when it was recorded
@@ -74,6 +77,8 @@ def run_tuning(
             with installing(run.plans_by_wrapper(), run.report):
                 if func:
                     run.check_whole_call(func)
+                if improve:
+                    improve(run)
         run.explain_fallbacks()
     return run.report
 
@@ -89,7 +94,7 @@ class Run:
         self.searches: dict[WrapperState, list[Search]] = {}
         self.recorders: list[Recorder] = []
         self._policies: dict[Search, Policy] = {}
-        self._plans: dict[Search, Plan] = {}
+        self.plans: dict[Search, Plan] = {}
         self._last_moment = self.config.deadline + self.config.grace_s
         self._batches: Batches | None = None
 
@@ -111,13 +116,13 @@ class Run:
         return searches
 
     @property
-    def _usual_size(self) -> int:
+    def usual_size(self) -> int:
         """The batch size of the user's own calls, as far as the options and the dataset show it."""
         own_size = self._batches.own_size if self._batches else None
         return max(self.options.batch_sizes or [own_size or 1])
 
     def _keep_time_for_whole_call(self) -> None:
-        call_s = min(self.recorders[0].call_seconds.get(self._usual_size, [0.0]))
+        call_s = min(self.recorders[0].call_seconds.get(self.usual_size, [0.0]))
         kept = min(_WHOLE_CALLS * call_s, _WHOLE_CALL_SHARE * max(0.0, self.config.seconds_left()))
         self.config = attrs.evolve(self.config, deadline=self.config.deadline - kept)
 
@@ -156,8 +161,8 @@ class Run:
     def search(self, searches: Searches, groups: Sequence[list[Search]] = (), follow: Follow | None = None) -> None:
         """Find their plans. Where they come in `groups`, `follow` may give each the plan of its group's first."""
         groups = groups or [[search] for own in searches.values() for search in own]
-        self._plans |= Driver(self.options, self._policies).find_plans(groups, follow)
-        if folders := {search.task.folder for search in self._plans if search.task.folder.name}:
+        self.plans |= Driver(self.options, self._policies).find_plans(groups, follow)
+        if folders := {search.task.folder for search in self.plans if search.task.folder.name}:
             # Once for all graphs, since it walks the cache.
             store.trim(int(config.cache_max_gb * 1e9), self.options.cache_dir, spared=folders)
         for wrapped, own in searches.items():
@@ -168,21 +173,21 @@ class Run:
 
     def _warm_up(self, searches: list[Search]) -> None:
         for search in searches:
-            if self._plans[search].live_variants():
+            if self.plans[search].live_variants():
                 seconds = min(_WARM_UP_SECONDS, max(0.0, self.config.seconds_left()) / 2)
                 with diverted(), phase("warm_up", search.task.name, spent=self.report.phases):
-                    warm_up(search.task, self._plans[search], time.monotonic() + seconds)
+                    warm_up(search.task, self.plans[search], time.monotonic() + seconds)
 
     def _check_method(self, searches: list[Search], cases: Sequence[EndToEndCase]) -> None:
         errors: list[float] = []
         for search in searches:
             with diverted():
-                self._plans[search], own = check_method(search, self._plans[search], cases, self.config.deadline)
+                self.plans[search], own = check_method(search, self.plans[search], cases, self.config.deadline)
             errors += own
         self.report.end_to_end_error = max(errors, default=self.report.end_to_end_error)
 
     def plans_by_wrapper(self) -> dict[WrapperState, list[Plan]]:
-        return {w: [self._plans[s] for s in own if s in self._plans] for w, own in self.searches.items()}
+        return {w: [self.plans[s] for s in own if s in self.plans] for w, own in self.searches.items()}
 
     def winners(self) -> list[WrapperState]:
         """The modules for which some candidate was selected."""
@@ -190,7 +195,7 @@ class Run:
 
     def check_whole_call(self, func: Callable[..., Any]) -> None:
         """Compare and time it on the installed plans. If it is slower for them, eager serves instead."""
-        report, winners, size = self.report, self.winners(), self._usual_size
+        report, winners, size = self.report, self.winners(), self.usual_size
         if not winners:
             report.speedup = 1.0
             return
@@ -217,14 +222,14 @@ class Run:
     def _withdraw(self, winners: list[WrapperState], reason: str) -> None:
         for wrapped in winners:
             for search in self.searches[wrapped]:
-                if self._plans[search].live_variants():
-                    self._plans[search] = withdrawn(search, self._plans[search], reason)
+                if self.plans[search].live_variants():
+                    self.plans[search] = withdrawn(search, self.plans[search], reason)
             wrapped.install(self.plans_by_wrapper()[wrapped], self.report)
 
     def explain_fallbacks(self) -> None:
         winners = self.winners()
         warn_of_fallbacks(self.searches, winners)
-        if not winners and not self.options.dry_run:
+        if not winners and not self.options.dry_run and not any(wrapped.approximated for wrapped in self.searches):
             searches = [search for own in self.searches.values() for search in own]
             self.report.needed_budget_s = needed_budget_s(searches, self.options.time_budget_s, self.report.phases)
 

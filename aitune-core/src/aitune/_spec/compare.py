@@ -138,3 +138,15 @@ class Tolerance:
             message = f"its error, {error:.{digits}g}, is above the tolerance of {self.limit:.{digits}g}"
             raise CorrectnessCheckError(message, error)
         return error
+
+
+@attrs.frozen
+class _FloatingError:
+    """A class, since builds are cached under a key of their tolerance."""
+
+    def __call__(self, reference: Any, output: Any) -> float:
+        return floating_error(reference, output)
+
+
+LOSSY = Tolerance(math.inf, _FloatingError())
+"""For code that was judged on whole results. Its answers need only eager's form, and no NaN where eager has none."""

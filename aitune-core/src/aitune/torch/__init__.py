@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from aitune._builtin.optimize import optimize
     from aitune._builtin.pretrained.checkpoint import from_checkpoint
     from aitune._builtin.profile.api import profile
+    from aitune._builtin.quality.budget import Quality
     from aitune._builtin.telemetry.runs import snapshot_tuning_data
     from aitune._builtin.tune import get_report, tune
     from aitune._checkpoint.load import load
@@ -72,6 +73,7 @@ _HOMES = {
     "Module": "aitune._runtime.module",
     "ModuleFunctionKernelProfiler": "aitune._builtin.compat.kernel_profiler",
     "PatchedModule": "aitune._builtin.compat.jit_hierarchy",
+    "Quality": "aitune._builtin.quality.budget",
     "TuneStrategy": "aitune._builtin.strategy.base",
     "TuningReport": "aitune._report.report",
     "batched": "aitune._builtin.batching.api",
@@ -100,6 +102,7 @@ __all__ = [
     "Module",
     "ModuleFunctionKernelProfiler",
     "PatchedModule",
+    "Quality",
     "TuneStrategy",
     "TuningReport",
     "aitune_cache_dir",

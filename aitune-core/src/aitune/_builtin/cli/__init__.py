@@ -58,6 +58,7 @@ def _add_tune_options(tune: argparse.ArgumentParser) -> None:
     tune.add_argument("--task", choices=INPUTS, metavar="TASK", help="by default the model's own: %(choices)s")
     tune.add_argument("--column", action="append", default=[], help="the column of --data; twice for pairs")
     tune.add_argument("--device", help="by default cuda, if there is one")
+    tune.add_argument("--quality", metavar="METRIC=LEAST", help="try lossy code too, such as for cosine=0.99")
     tune.add_argument("--time-budget", type=float, metavar="SECONDS", help="for the tuning itself")
     tune.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
 

@@ -32,6 +32,9 @@ _DOING = {
     "measure": "Measuring",
     "warm_up": "Checking other sizes of",
     "whole_call": "Timing the whole call",
+    "calibrate": "Calibrating",
+    "rank_layers": "Finding the sensitive layers of",
+    "judge": "Judging",
 }
 
 
@@ -39,7 +42,7 @@ def _line(event: Event) -> str | None:
     if event.kind == "graph_started":
         name = f"part {event.module}" if event.module[:1].isdigit() else event.module
         return f"Tuning {name}" if event.graph == "graph_0" else f"Tuning {name} {event.graph}"
-    if event.kind == "phase_started" and event.phase in ("record", "find_max_batch_size", "compile", "build"):
+    if event.kind == "phase_started" and event.phase in ("record", "find_max_batch_size", "compile", "build", "judge"):
         return f"{'  ' if event.graph else ''}{_DOING[event.phase]} {event.candidate}".rstrip()
     if event.kind == "trial_finished" and (trial := event.trial) and trial.latency_ms:
         gains = ", ".join(f"{gain:.2f}x at batch {size}" for size, gain in trial.speedup.items())

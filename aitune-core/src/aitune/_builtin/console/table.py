@@ -17,6 +17,7 @@ from aitune._base.text import label, printable
 from aitune._report.trial import Trial
 
 if TYPE_CHECKING:
+    from aitune._report.quality import QualityReport
     from aitune._report.report import GraphReport, ModuleReport, TuningReport
 
 _INPUTS_WIDTH = 100
@@ -101,6 +102,34 @@ def _section(module: ModuleReport, graph: GraphReport, brief: bool) -> Iterator[
     yield Text()
 
 
+def _interval(interval: tuple[float, float] | None) -> str:
+    return f"{interval[0]:.4g} to {interval[1]:.4g}" if interval else ""
+
+
+def _quality_section(quality: QualityReport, brief: bool) -> Iterator[RenderableType]:
+    if len(quality.trials) > 1:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        table.add_column("Whole call", overflow="fold")
+        table.add_column("Status", no_wrap=True)
+        for title in (quality.metric, "95% interval", "Samples", "Speed-up"):
+            table.add_column(_text(title), justify="right", no_wrap=True)
+        for trial in quality.trials:
+            table.add_row(
+                _text(trial.candidate),
+                _text(trial.status, _STYLES.get(trial.status, "")),
+                "" if trial.score is None else f"{trial.score:.4g}",
+                _interval(trial.interval),
+                str(trial.samples or ""),
+                f"{trial.speedup:.2f}x" if trial.speedup else "",
+            )
+        yield from (table, Text())
+    if quality.message and not brief:
+        yield _text(quality.message, "yellow")
+    if quality.score is not None:
+        evidence = f" on {quality.samples} samples (95%: {_interval(quality.interval)})" if quality.interval else ""
+        yield _text(f"Quality: {quality.metric} is {quality.score:.4g}{evidence}, for at least {quality.at_least:.4g}.")
+
+
 def _totals(report: TuningReport) -> str:
     graphs = [graph for _, graph in report.graphs() if not graph.tuned_in_parts]
     line = f"Tuned {sum(bool(graph.selected) for graph in graphs)} of {len(graphs)} graphs in {report.seconds:.1f} s"
@@ -116,7 +145,7 @@ def _outcome(report: TuningReport) -> str:
         return f"The time budget ran out with nothing tuned. Try time_budget_s={report.needed_budget_s:.0f}."
     if report.speedup is None:
         return ""
-    if not any(graph.selected for _, graph in report.graphs()):
+    if not any(graph.selected for _, graph in report.graphs()) and not (report.quality and report.quality.is_lossy):
         return "Nothing is tuned, so the whole call runs as fast as before."
     line = f"The whole call is {report.speedup:.2f}x as fast as before, at batch size {report.speedup_batch_size}"
     return f"{line}." if report.speedup_is_reliable else f"{line} (unreliable: tune again on an idle host)."
@@ -129,6 +158,8 @@ def renderables(report: TuningReport, brief: bool = False) -> Iterator[Renderabl
             yield _text(f"{module.name} falls back to eager: {module.reason}", "yellow")
         for graph in module.graphs:
             yield from _section(module, graph, brief)
+    if report.quality:
+        yield from _quality_section(report.quality, brief)
     if any(graph.busy_host for _, graph in report.graphs()):
         yield _text("Other processes were using the cores, so these timings are rough and were not cached.", "yellow")
     yield _text(f"Tuning failed: {report.failure}" if report.failure else _totals(report))

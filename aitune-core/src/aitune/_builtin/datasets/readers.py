@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import attrs
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from aitune._builtin.compat.dynamic_shape_dataset import DynamicShapeDataset
 from aitune._builtin.datasets.collate import as_tensors, batch_length, collate, shape_key, take
@@ -44,8 +45,21 @@ class DataLoaderFactory:
         return DataLoader(samples, batch_sampler=rows, collate_fn=self.collate_fn, num_workers=self.num_workers)
 
 
-def _batches(read: Callable[[int], Iterable[Any]], own_size: int | None = None) -> Batches:
-    return Batches(lambda size: map(as_call, read(size)), own_size)
+@attrs.frozen(kw_only=True)
+class Samples(Batches):
+    """Batches of `count` samples. `part` gives those at some positions, as a dataset of the same kind."""
+
+    count: int
+    part: Callable[[Sequence[int]], Samples]
+
+
+def _of_samples(samples: Any, read: Callable[[Any, int], Iterable[Sample]]) -> Samples:
+    def part(rows: Sequence[int]) -> Samples:
+        if isinstance(samples, DynamicShapeDataset):
+            return _of_samples(DynamicShapeDataset(samples[row] for row in rows), read)
+        return _of_samples(Subset(samples, rows), read)
+
+    return Samples(functools.partial(read, samples), count=len(samples), part=part)  # type: ignore[arg-type]
 
 
 def as_call(batch: Any) -> Sample:
@@ -57,16 +71,19 @@ def as_call(batch: Any) -> Sample:
     return (batch,), {}
 
 
-def open_dataset(dataset: Any) -> Batches:
-    """Check `dataset` and read as much of it as can be read only once."""
+def open_dataset(dataset: Any, streamed: int | None = None) -> Batches:
+    """Check `dataset` and read as much of it as can be read only once, or at least `streamed` samples of that."""
     if isinstance(dataset, Batches):
         return dataset
     if isinstance(dataset, DataLoaderFactory):
-        factory = attrs.evolve(dataset, dataset=_indexable(dataset.dataset))
-        return _batches(factory.create_dataloader) if factory.collate_fn else open_dataset(factory.dataset)
+        factory, samples = dataset, _indexable(dataset.dataset, streamed)
+        if not factory.collate_fn:
+            return open_dataset(samples, streamed)
+        return _of_samples(samples, functools.partial(_loaded, factory))
     if isinstance(dataset, DataLoader):
-        loaded = list(itertools.islice(dataset, MAX_STREAMED_BATCHES))
-        return _of_batches(loaded) if dataset.batch_sampler is not None else open_dataset(loaded)
+        limit = max(MAX_STREAMED_BATCHES, (streamed or 0) // (dataset.batch_size or 1))
+        loaded = list(itertools.islice(dataset, limit))
+        return _of_batches(loaded) if dataset.batch_sampler is not None else open_dataset(loaded, streamed)
     if isinstance(dataset, Mapping) and dataset and all(isinstance(column, list) for column in dataset.values()):
         rows = [dict(zip(dataset, row, strict=True)) for row in zip(*dataset.values(), strict=True)]
         return attrs.evolve(open_dataset(rows), own_size=len(rows))
@@ -74,12 +91,22 @@ def open_dataset(dataset: Any) -> Batches:
         isinstance(dataset, np.ndarray) and dataset.dtype.kind in "biufc"
     ):
         return _of_batches([as_tensors(dataset)])
-    samples = _indexable(dataset)
+    samples = _indexable(dataset, streamed)
     if isinstance(samples, DynamicShapeDataset):
-        return _batches(lambda size: (_filled([as_tensors(sample)], size, []) for sample in samples))
+        return _of_samples(samples, _repeated)
     if _is_tokenized_batch(samples[0]):
-        return _of_batches([samples[index] for index in range(min(len(samples), MAX_STREAMED_SAMPLES))])
-    return _batches(lambda size: _stacked(samples, size))
+        return _of_batches([samples[index] for index in range(min(len(samples), streamed or MAX_STREAMED_SAMPLES))])
+    peers = functools.cache(lambda: _peers(samples))  # of the whole, so that every part makes the same kind of call
+    return _of_samples(samples, lambda part, size: map(as_call, _stacked(part, size, peers())))
+
+
+def _loaded(factory: DataLoaderFactory, samples: Any, size: int) -> Iterator[Sample]:
+    workers = factory.num_workers if len(samples) > size else 0
+    return map(as_call, attrs.evolve(factory, dataset=samples, num_workers=workers).create_dataloader(size))
+
+
+def _repeated(samples: Any, size: int) -> Iterator[Sample]:
+    return (as_call(_filled([as_tensors(samples[row])], size, [])) for row in range(len(samples)))
 
 
 def _is_tokenized_batch(item: Any) -> bool:
@@ -90,14 +117,14 @@ def _is_tokenized_batch(item: Any) -> bool:
     return bool(tensors) and tensors[0].ndim >= 2
 
 
-def _indexable(dataset: Any) -> Any:
+def _indexable(dataset: Any, streamed: int | None = None) -> Any:
     sized = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
     if isinstance(dataset, (str, bytes)) or not (sized or isinstance(dataset, Iterable)):
         raise TypeError(
             f"A {type(dataset).__name__} is not a dataset. Give a batched tensor, a sequence of samples, "
             "a Dataset, a DataLoader or a DataLoaderFactory."
         )
-    samples = dataset if sized else list(itertools.islice(dataset, MAX_STREAMED_SAMPLES))
+    samples = dataset if sized else list(itertools.islice(dataset, streamed or MAX_STREAMED_SAMPLES))
     if len(samples) == 0:
         raise ValueError(_EMPTY)
     return samples
@@ -108,7 +135,7 @@ def _row_groups(length: int, size: int) -> Iterator[list[int]]:
         yield [(start + offset) % length for offset in range(size)]
 
 
-def _of_batches(batches: Sequence[Any]) -> Batches:
+def _of_batches(batches: Sequence[Any]) -> Samples:
     lengths = [batch_length(batch) for batch in batches]
     filled = [(batch, length) for batch, length in zip(batches, lengths, strict=True) if length]
     if not filled:
@@ -122,15 +149,25 @@ def _of_batches(batches: Sequence[Any]) -> Batches:
             for (batch, length), rows in filter(None, group):
                 yield take(batch, length, rows)
 
-    return _batches(read, filled[0][1])
+    places = [(index, row) for index, (_, length) in enumerate(filled) for row in range(length)]
+
+    def part(positions: Sequence[int]) -> Samples:
+        groups = itertools.groupby((places[position] for position in positions), key=lambda place: place[0])
+        return _of_batches([take(*filled[index], [row for _, row in group]) for index, group in groups])
+
+    return Samples(lambda size: map(as_call, read(size)), filled[0][1], count=len(places), part=part)
 
 
-def _stacked(samples: Any, size: int) -> Iterator[Any]:
-    """Samples of unequal shape are padded if they carry a mask; otherwise each batch holds one shape."""
+def _peers(samples: Any) -> dict[Any, list[Any]]:
     peers: dict[Any, list[Any]] = {}
     for index in range(min(len(samples), _PEERS)):
         sample = as_tensors(samples[index])
         peers.setdefault(shape_key(sample)[0], []).append(sample)
+    return peers
+
+
+def _stacked(samples: Any, size: int, peers: dict[Any, list[Any]]) -> Iterator[Any]:
+    """Samples of unequal shape are padded if they carry a mask; otherwise each batch holds one shape."""
     waiting: dict[Any, list[Any]] = {}
     served = set()
     for index in range(len(samples)):
@@ -149,15 +186,14 @@ def _filled(group: list[Any], size: int, peers: list[Any]) -> Any:
     return collate([group[index % len(group)] for index in range(size)], group + peers)
 
 
-def open_items(dataset: Any) -> Batches:
+def open_items(dataset: Any, streamed: int | None = None) -> Batches:
     """For what makes its own batches, from a list of pairs, chats, pictures or clips."""
     if isinstance(dataset, (Batches, DataLoaderFactory, DataLoader, Mapping, torch.Tensor, np.ndarray)):
-        return open_dataset(dataset)
-    items = _indexable(dataset)
+        return open_dataset(dataset, streamed)
 
-    def calls(size: int) -> Iterator[Sample]:
+    def calls(items: Any, size: int) -> Iterator[Sample]:
         for rows in _row_groups(len(items), size):
             # Copies, since a pipeline may take a dict apart.
             yield ([copy.copy(item) if isinstance(item := items[row], (dict, list)) else item for row in rows],), {}
 
-    return Batches(calls)
+    return _of_samples(_indexable(dataset, streamed), calls)

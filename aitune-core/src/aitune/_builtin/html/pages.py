@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 
 def save_tuning_page(report: TuningReport, path: str | os.PathLike[str]) -> Path:
-    return _save(path, "Tuning report", report.to_dict(), ("charts.js", "tuning.js"))
+    pictures = [base64.b64encode(png).decode() for png in report.quality.pictures] if report.quality else []
+    data = {**report.to_dict(), "pictures": pictures}
+    return _save(path, "Tuning report", data, ("charts.js", "tuning.js", "quality.js"))
 
 
 def save_inspection_page(rows: list[dict[str, Any]], path: str | os.PathLike[str], model_name: str) -> Path:

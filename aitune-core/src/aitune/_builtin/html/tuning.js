@@ -1,7 +1,9 @@
 const PHASES = ["record", "reference", "prepare", "compile", "build", "verify", "measure"];
+const RUN_PHASES = ["warm_up", "whole_call", "calibrate", "judge", "other"];
 const EAGER = { colour: "var(--eager)", mark: "✚" };
+const LOOKS = { selected: "good", failed: "bad", inaccurate: "bad", "timed out": "bad" };
 const phaseStyle = (phase) => ({
-  colour: ["record", "reference", "other"].includes(phase) ? "var(--eager)" : `var(--c${PHASES.indexOf(phase) - 2})`,
+  colour: PHASES.indexOf(phase) < 2 ? "var(--eager)" : `var(--c${PHASES.indexOf(phase) - 2})`,
   mark: "■",
 });
 const graphs = data.modules.flatMap((module) => module.graphs.map((graph) => ({ module, graph })));
@@ -13,7 +15,6 @@ const breakable = (name) => el("span", {}, name.split(/(?<=\()/).map((part) => [
 
 function candidates(trials) {
   const column = (values, format) => Object.values(values).map(format).join("\n");
-  const look = { selected: "good", failed: "bad", inaccurate: "bad", "timed out": "bad" };
   const titles = ["Candidate", "Status", "Batch", "ms", "Eager ms", "Samples/s", "Speed-up", "Error", "Build", "Memory"];
   return table(titles, trials.map((trial, index) => [
     [
@@ -21,7 +22,7 @@ function candidates(trials) {
       breakable(trial.candidate),
       el("div", { class: "soft" }, [trial.reason, ...trial.notes].filter(Boolean).join("; ")),
     ],
-    el("span", { class: look[trial.status] || "" }, trial.status),
+    el("span", { class: LOOKS[trial.status] || "" }, trial.status),
     Object.keys(trial.latency_ms).join("\n"),
     column(trial.latency_ms, short),
     column(trial.baseline_ms, short),
@@ -78,7 +79,7 @@ function wholeRun() {
     for (const [phase, value] of Object.entries(trial.seconds)) seconds[phase] = (seconds[phase] || 0) + value;
   }
   seconds.other = data.seconds - sum(Object.values(seconds));
-  const phases = [...PHASES, "other"].filter((phase) => seconds[phase] > 0);
+  const phases = [...PHASES, ...RUN_PHASES].filter((phase) => seconds[phase] > 0);
   return spent("Phase, over the whole run", phases.map((phase) => [phase, { [phase]: seconds[phase] }]));
 }
 const runTime = wholeRun();

@@ -14,6 +14,9 @@ from aitune._builtin.datasets.readers import open_dataset, open_items
 from aitune._builtin.inspect.holdings import function_for, outermost, required_places
 from aitune._builtin.optimize.descent import Descent
 from aitune._builtin.optimize.placement import Placement
+from aitune._builtin.quality.budget import Quality
+from aitune._builtin.quality.split import STREAMED_SAMPLES
+from aitune._builtin.quality.tuning import DEFAULT_BUDGET_S, EXACT_SHARE, QualityTuning
 from aitune._builtin.strategy.base import TuneStrategy
 from aitune._runtime.adapter import ModuleAdapter, adapter_for
 from aitune._runtime.module import Module, state_of
@@ -28,6 +31,7 @@ def optimize(
     *,
     strategy: TuneStrategy | None = None,
     inference_function: Callable[..., Any] | None = None,
+    quality: Quality | None = None,
     **tune_options: Any,
 ) -> Any:
     """Wrap and tune the modules that hold the time in `obj`, and return what to call from now on.
@@ -38,7 +42,14 @@ def optimize(
     `inference_function` is called with each batch, in place of `obj`. Without one, a plugin may know how such a
     model is used, as with `generate`, `encode` and the batches of a transformers pipeline. `tune_options` are those
     of `ait.tune`.
+
+    With `quality`, lossy code is tried too, and judged on a part of `dataset` that nothing else sees.
+    `time_budget_s` is then 750 by default, of which the exact search gets 40%.
     """
+    if quality is not None:
+        if not isinstance(quality, Quality):
+            raise TypeError(f'quality must be an ait.Quality, such as Quality("agreement", 0.99), not {quality!r}.')
+        tune_options.setdefault("time_budget_s", DEFAULT_BUDGET_S)
     options = Options.from_keywords(tune_options)
     places = required_places(obj, "ait.optimize")
     is_module = isinstance(obj, torch.nn.Module)
@@ -49,7 +60,8 @@ def optimize(
         stack.enter_context(preserved_randomness())
         # What plugins know of how it is used counts only where the user does not say.
         adapters = _adapters([result] if is_module else outermost(places)) if inference_function is None else []
-        batches = open_items(dataset) if any(a.takes_items(result) for a in adapters) else open_dataset(dataset)
+        read = open_items if any(adapter.takes_items(result) for adapter in adapters) else open_dataset
+        batches = read(dataset, STREAMED_SAMPLES if quality else None)
         for adapter in adapters:
             ask = adapter.inference_function if is_module else adapter.pipeline_function
             if known := ask(result, next(batches.calls(1))):
@@ -61,12 +73,18 @@ def optimize(
         if not whole:  # otherwise recording sees to both
             stack.enter_context(_on_device(obj, outermost(places), options))
             stack.enter_context(preserved_state(outermost(places)))
+        lossy, budget_s = None, options.time_budget_s
+        if quality and not options.dry_run:
+            lossy = QualityTuning(quality, placement, function, batches, outermost(places), budget_s)
+            batches = lossy.calibration
+            options = attrs.evolve(options, time_budget_s=budget_s and EXACT_SHARE * budget_s)
 
         def find_plans(run: Run) -> None:
             Descent(run, placement, function, batches, intercept=inference_function is not None).tune(whole)
-            placement.prune(run.winners())
+            if not lossy:  # which may win where exact code did not
+                placement.prune(run.winners())
 
-        run_tuning(options, find_plans, function)
+        run_tuning(options, find_plans, function, lossy.improve if lossy else None)
     return result
 
 

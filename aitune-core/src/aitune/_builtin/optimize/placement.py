@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from aitune._base.intercept import identity
+from aitune._base.plugins import plugin_manager
 from aitune._builtin.strategy.base import TuneStrategy
 from aitune._runtime.find import Place, find_modules
 from aitune._runtime.module import Module, state_of
@@ -27,8 +28,11 @@ class Placement:
         self._placed: dict[WrapperState, Place] = {}
 
     def places(self) -> list[Place]:
-        """Those where a wrapper can go. Nothing in a tuple can be replaced."""
-        return [place for place in find_modules(self.obj) if place.setters or not place.path]
+        """Those where a wrapper can go: not in a tuple, nor inside a module whose weights a library moves."""
+        places = [place for place in find_modules(self.obj) if place.setters or not place.path]
+        find_offloader = plugin_manager().hook.aitune_find_offloader
+        moved = set().union(*(within(place.module) for place in places if find_offloader(module=place.module)))
+        return [place for place in places if identity(place.module) not in moved]
 
     def wrap(self, place: Place) -> WrapperState:
         if isinstance(place.module, Module):

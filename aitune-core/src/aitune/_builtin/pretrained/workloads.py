@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable
 from itertools import cycle, islice
 from typing import Any
@@ -28,13 +29,18 @@ class Workload:
     function: Callable[[list[Any]], Any] | None = None
 
 
-def workload_for(model: Any, task: str, samples: list[Any]) -> Workload:
-    if tasks.INPUTS[task] in ("text", "pair"):
+def workload_for(model: Any, task: str, samples: list[Any], is_judged: bool = False) -> Workload:
+    """Samples that a quality `is_judged` on are neither repeated nor added to, and pictures get all their steps."""
+    if is_judged and task in (tasks.TEXT_TO_IMAGE, tasks.UNCONDITIONAL):
+        return Workload(samples, [1], lambda prompts: _draw(model, task, prompts, zlib.crc32(repr(prompts).encode())))
+    if tasks.INPUTS[task] in ("text", "pair") and not is_judged:
         samples = _with_another_length(_in_batches_of_two_lengths(samples))
     if task in (tasks.EMBEDDING, tasks.RANKING):
         return Workload(samples, [1, _BATCH])
     if task in (tasks.TEXT_TO_IMAGE, tasks.UNCONDITIONAL):
-        return Workload(samples, [1, 2], lambda prompts: _draw(model, task, prompts))
+        return Workload(
+            samples, [1, 2], lambda prompts: _draw(model, task, prompts, 0, num_inference_steps=_DENOISING_STEPS)
+        )
     if tasks.INPUTS[task] == "text":
         samples = [_shortened(model, text) for text in samples]
     if task == tasks.GENERATION:
@@ -96,7 +102,7 @@ def _continue(pipeline: Any, prompts: list[str]) -> Any:
     )
 
 
-def _draw(pipeline: Any, task: str, prompts: list[str]) -> Any:
+def _draw(pipeline: Any, task: str, prompts: list[str], seed: int, **steps: int) -> Any:
     what = {"prompt": prompts} if task == tasks.TEXT_TO_IMAGE else {"batch_size": len(prompts)}
-    generator = torch.Generator().manual_seed(0)
-    return pipeline(**what, num_inference_steps=_DENOISING_STEPS, generator=generator, output_type="np").images
+    generator = torch.Generator().manual_seed(seed)
+    return pipeline(**what, **steps, generator=generator, output_type="np").images

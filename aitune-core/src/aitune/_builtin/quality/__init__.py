@@ -1,0 +1,1 @@
+"""`quality=`: the fastest lossy code that holds a quality budget on whole results."""

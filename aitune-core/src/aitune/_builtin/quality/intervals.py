@@ -1,0 +1,68 @@
+"""95% confidence intervals of a mean score, and the samples that one needs to pass."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+
+import attrs
+
+_Z = statistics.NormalDist().inv_cdf(0.975)
+# Fewer scores say too little about their spread.
+MIN_SAMPLES = 4
+
+
+@attrs.frozen
+class Estimate:
+    """A score from `samples` samples. One that has no interval is taken as it is.
+
+    `needed` samples would let its interval pass, if the score does.
+    """
+
+    score: float
+    samples: int | None = None
+    interval: tuple[float, float] | None = None
+    needed: int | None = None
+
+    def holds(self, at_least: float) -> bool:
+        return (self.interval[0] if self.interval else self.score) >= at_least
+
+    def may_hold(self, at_least: float) -> bool:
+        return (self.interval[1] if self.interval else self.score) >= at_least
+
+
+def of_share(scores: Sequence[float], at_least: float) -> Estimate:
+    """Wilson's interval, which stays wide when no sample failed. Scores between 0 and 1 only make it cautious."""
+    count, share = len(scores), statistics.fmean(scores)
+    centre = (share + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
+    half = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2)) / (1 + _Z**2 / count)
+    needed = samples_for_share(at_least, share) if share > at_least > 0 else None
+    return Estimate(share, count, (max(0.0, centre - half), min(1.0, centre + half)), needed)
+
+
+def samples_for_share(at_least: float, share: float = 1.0) -> int:
+    return math.ceil(_Z**2 * at_least * (1 - at_least) / (share - at_least) ** 2)
+
+
+def of_mean(scores: Sequence[float], at_least: float) -> Estimate:
+    """Student's interval."""
+    count, mean = len(scores), statistics.fmean(scores)
+    spread = statistics.stdev(scores)
+    half = _t_quantile(count - 1) * spread / math.sqrt(count)
+    needed = None
+    if mean > at_least:
+        needed = max(count + 1, math.ceil((_t_quantile(count - 1) * spread / (mean - at_least)) ** 2))
+    return Estimate(mean, count, (mean - half, mean + half), needed)
+
+
+def _t_quantile(freedom: int) -> float:
+    """Fisher's expansion, within 0.2% from three degrees of freedom."""
+    z = _Z
+    terms = [
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
+    ]
+    return z + sum(term / freedom**power for power, term in enumerate(terms, 1))

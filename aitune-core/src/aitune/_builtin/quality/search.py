@@ -1,0 +1,205 @@
+"""The search: each lossy method is a series from fast to faithful, bisected for the first that holds the budget."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from aitune._base.events import phase
+from aitune._base.text import summary
+from aitune._builtin.quality.graphs import Build, QuantizedGraph
+from aitune._builtin.quality.intervals import Estimate
+from aitune._builtin.quality.judges import Judge
+from aitune._report.quality import QualityTrial
+from aitune._runtime.approximation import Approximation
+from aitune._runtime.plan import Plan
+from aitune._runtime.wrapper_state import WrapperState
+from aitune._search.run import Run
+from aitune._search.whole_call import Timing
+
+logger = logging.getLogger("aitune")
+
+# Of the layers, left in higher precision. A few outliers usually make most of the error.
+_KEPT_SHARES = (1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)
+# Quality is not given up for less.
+_MIN_GAIN = 1.03
+
+
+@attrs.frozen(eq=False)
+class Choice:
+    """What serves in place of the exact plans."""
+
+    names: tuple[str, ...] = ()
+    builds: dict[QuantizedGraph, Build] = attrs.Factory(dict)
+    approximated: tuple[WrapperState, Approximation] | None = None
+
+    @property
+    def name(self) -> str:
+        return " + ".join(self.names) or "exact"
+
+
+@attrs.frozen(eq=False)
+class Result:
+    choice: Choice
+    trial: QualityTrial
+    estimate: Estimate | None = None
+    timing: Timing | None = None
+    worst: tuple[Any, Any] | None = None
+
+    @property
+    def holds(self) -> bool:
+        return self.trial.status == "slower" and self.estimate is not None
+
+    @property
+    def speedup(self) -> float:
+        return self.timing.speedup if self.timing else 0.0
+
+
+class QualitySearch:
+    """`time_whole_call` times what is installed. Without it, the first candidate that holds the budget is kept."""
+
+    def __init__(
+        self, run: Run, obj: Any, judge: Judge, time_whole_call: Callable[[], Timing | None] | None, deadline: float
+    ) -> None:
+        self._run, self._obj, self._judge, self._time, self._deadline = run, obj, judge, time_whole_call, deadline
+        self.trials: list[QualityTrial] = []
+        self.needed_samples: int | None = None
+        self.is_cut_short = False
+        self.best = self.exact = self._judged(Choice())
+        self.trials.append(self.exact.trial)
+
+    def is_seen(self, graph: QuantizedGraph) -> bool:
+        """Whether the quality depends on `graph`. A result that is thrown away would pass with any code."""
+        try:
+            with self._installed({graph: graph.scrambled()}, None):
+                return self._judge.finds_fault()
+        except Exception as error:
+            logger.debug("Nonsense from %s fails the call: %s", graph.wrapped.name, summary(error))
+            return True
+
+    def approximate(self, wrapped: WrapperState, approximations: Sequence[Approximation], base: Choice) -> None:
+        def attempt(approximation: Approximation) -> Result:
+            return self._judged(Choice((*base.names, approximation.describe()), base.builds, (wrapped, approximation)))
+
+        self._bisect([functools.partial(attempt, approximation) for approximation in approximations])
+
+    def quantize(self, graphs: Sequence[QuantizedGraph]) -> Choice | None:
+        """Each method on all layers, and then the failing ones, the fastest first, on fewer. Returns the fastest."""
+        passed: list[Result] = []
+
+        def attempt(name: str, share: float) -> Result:
+            result = self._quantized([graph for graph in graphs if name in graph.offers], name, share)
+            if result.holds:
+                passed[:] = [max([*passed, result], key=lambda other: other.speedup)]
+            return result
+
+        failed = {}
+        for name in dict.fromkeys(name for graph in graphs for name in graph.offers):
+            if self._may_go_on() and (trial := self._note(attempt(name, 0.0)).trial).status in _TOO_LOSSY:
+                failed[name] = trial.speedup or math.inf
+        layers = max((graph.layer_count for graph in graphs), default=0)
+        shares = {count: share for share in _KEPT_SHARES if (count := math.ceil(share * layers)) < layers}
+        for name in sorted(failed, key=lambda name: -failed[name]):
+            if failed[name] > _MIN_GAIN * max(result.speedup for result in (self.exact, *passed)):
+                self._bisect([functools.partial(attempt, name, share) for share in shares.values()])
+        return passed[0].choice if passed else None
+
+    def _quantized(self, graphs: Sequence[QuantizedGraph], name: str, share: float) -> Result:
+        builds = {graph: graph.build(name, share, self._run.options.cache_dir) for graph in graphs}
+        if share:
+            kept, layers = sum(math.ceil(share * g.layer_count) for g in graphs), sum(g.layer_count for g in graphs)
+            name += f" on {layers - kept} of {layers} layers"
+        choice = Choice((name,), {graph: build for graph, build in builds.items() if build.plan})
+        if not choice.builds:
+            trial = next(iter(builds.values())).trial
+            self.is_cut_short |= any(graph.search.is_cut_short for graph in graphs)
+            return Result(choice, QualityTrial(name, "slower" if trial.latency_ms else "failed", reason=trial.reason))
+        result = self._judged(choice)
+        status = "inaccurate" if result.trial.status == "unproven" else result.trial.status
+        for graph, build in choice.builds.items():
+            reason = result.trial.reason or "another was faster within the quality budget"
+            graph.exact_search.report.trials[build.index] = attrs.evolve(build.trial, status=status, reason=reason)
+        return result
+
+    def _bisect(self, attempts: Sequence[Callable[[], Result]]) -> None:
+        low, high = 0, len(attempts)
+        while low < high and self._may_go_on():
+            middle = (low + high - 1) // 2
+            result = self._note(attempts[middle]())
+            if result.trial.status == "failed":
+                return
+            if result.trial.status in _TOO_LOSSY:
+                low = middle + 1
+            else:
+                high = middle
+
+    def _may_go_on(self) -> bool:
+        if self._time is None and self.best is not self.exact:
+            return False
+        has_time = time.monotonic() + self._judge.seconds < self._deadline
+        self.is_cut_short |= not has_time
+        return has_time
+
+    def _note(self, result: Result) -> Result:
+        self.trials.append(result.trial)
+        gain = _MIN_GAIN if self.best is self.exact else 1.0
+        if result.holds and (self._time is None or result.speedup > gain * max(self.best.speedup, 1.0)):
+            self.best = result
+        if result.trial.status == "unproven" and result.estimate and result.estimate.needed:
+            self.needed_samples = min(self.needed_samples or result.estimate.needed, result.estimate.needed)
+        return result
+
+    def _judged(self, choice: Choice) -> Result:
+        judge, builds, spent = self._judge, choice.builds, self._run.report.phases
+        try:
+            with phase("judge", candidate=choice.name, spent=spent):
+                with self._installed({g: b.judged for g, b in builds.items() if b.judged}, choice.approximated):
+                    estimate, worst = judge.score(), judge.worst
+                    sizes = self._run.recorders[0].call_seconds if builds and estimate.holds(judge.at_least) else ()
+                    failing = [size for size in sizes if judge.fails_at(size)]
+                with self._installed({g: b.plan for g, b in builds.items() if b.plan}, choice.approximated):
+                    timing = self._time() if self._time else None
+        except Exception as error:
+            if not choice.names:
+                raise
+            return Result(choice, QualityTrial(choice.name, "failed", reason=summary(error)))
+        trial = QualityTrial(choice.name, "slower", estimate.score, estimate.samples, estimate.interval)
+        if failing:
+            trial = attrs.evolve(trial, status="inaccurate", reason=f"{judge.name} is too low at batch {failing[0]}")
+        elif estimate.score < judge.at_least:
+            reason = f"its {judge.name}, {estimate.score:.4g}, is below {judge.at_least:.4g}"
+            trial = attrs.evolve(trial, status="inaccurate", reason=reason)
+        elif not estimate.holds(judge.at_least):
+            reason = f"its {judge.name} is {estimate.score:.4g}, but the interval reaches below {judge.at_least:.4g}"
+            trial = attrs.evolve(trial, status="unproven", reason=reason)
+        return Result(choice, attrs.evolve(trial, speedup=timing and timing.speedup), estimate, timing, worst)
+
+    @contextlib.contextmanager
+    def _installed(
+        self, plans: dict[QuantizedGraph, Plan], approximated: tuple[WrapperState, Approximation] | None
+    ) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for graph, plan in plans.items():
+                stack.callback(graph.wrapped.install, graph.wrapped.dispatcher.plans, self._run.report)
+                replace_plan(graph.wrapped, plan)
+            if approximated:
+                wrapped, approximation = approximated
+                stack.callback(approximation.detach, self._obj)
+                stack.callback(wrapped.approximate, None)
+                wrapped.approximate(approximation)
+                approximation.attach(self._obj)
+            yield
+
+
+_TOO_LOSSY = ("inaccurate", "unproven")
+
+
+def replace_plan(wrapped: WrapperState, plan: Plan) -> None:
+    wrapped.install([plan if old.spec is plan.spec else old for old in wrapped.dispatcher.plans], wrapped.report)

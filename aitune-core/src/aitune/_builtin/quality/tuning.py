@@ -1,0 +1,223 @@
+"""`ait.optimize`'s part under `quality=`: what happens before the exact search, and after it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from aitune._base.events import phase
+from aitune._base.intercept import identity
+from aitune._base.plugins import offered
+from aitune._base.text import printable, summary
+from aitune._builtin.datasets.readers import Samples
+from aitune._builtin.optimize.placement import Placement, within
+from aitune._builtin.quality.budget import Quality
+from aitune._builtin.quality.graphs import QuantizedGraph
+from aitune._builtin.quality.intervals import MIN_SAMPLES, samples_for_share
+from aitune._builtin.quality.judges import EvaluationJudge, HeldOutJudge, Judge
+from aitune._builtin.quality.metrics import METRICS, own_metric
+from aitune._builtin.quality.pictures import as_pictures
+from aitune._builtin.quality.search import Choice, QualitySearch, replace_plan
+from aitune._builtin.quality.split import dataset_size_for, split
+from aitune._builtin.selection import worth_tuning
+from aitune._capture.recorder import Batches, batch_of, copied
+from aitune._report.quality import QualityReport
+from aitune._runtime.approximation import Approximation
+from aitune._runtime.scope import diverted
+from aitune._runtime.wrapper_state import WrapperState
+from aitune._search.options import DEFAULT_TIME_BUDGET_S
+from aitune._search.run import Run
+from aitune._search.warm_up import warm_up
+from aitune._search.whole_call import Timing, WholeCallCheck
+from aitune._spec.calls import autocast_state, inference
+from aitune._spec.graph import Sample
+from aitune._spec.state import preserved_randomness
+
+logger = logging.getLogger("aitune")
+
+# Of the time budget. The default leaves the exact search as much as it has without `quality=`.
+EXACT_SHARE = 0.4
+DEFAULT_BUDGET_S = DEFAULT_TIME_BUDGET_S / EXACT_SHARE
+# Of the time that is left, for eager's answers. Every candidate takes nearly as long again.
+_REFERENCE_SHARE = 0.15
+# A whole call that takes seconds is timed in one round.
+_TIMING_SECONDS = 6.0
+_WARM_UP_SECONDS = 15.0
+_CALIBRATION_CALLS = 4
+
+
+class QualityTuning:
+    """`calibration` is what the exact search and the builds may see of the data."""
+
+    def __init__(
+        self,
+        quality: Quality,
+        placement: Placement,
+        function: Callable[..., Any],
+        batches: Batches,
+        modules: Sequence[torch.nn.Module],
+        budget_s: float | None,
+    ) -> None:
+        self._placement, self._function, self._deadline = placement, function, time.monotonic() + (budget_s or math.inf)
+        self.calibration = self._timed_on = batches
+        self._judge: Judge | None = None
+        if quality.evaluate is not None and quality.max_drop is not None:
+            self._judge = EvaluationJudge(modules, placement.obj, quality.evaluate, quality.max_drop)
+            self._report = QualityReport(self._judge.name, self._judge.at_least, baseline=self._judge.baseline)
+            return
+        assert isinstance(batches, Samples) and quality.metric is not None and quality.at_least is not None
+        metric = METRICS[quality.metric] if isinstance(quality.metric, str) else own_metric(quality.metric)
+        self._report = QualityReport(metric.name, quality.at_least)
+        least = samples_for_share(quality.at_least) if metric is METRICS["agreement"] else 0
+        if batches.count < (needed := dataset_size_for(max(least, MIN_SAMPLES))):
+            message = (
+                f"{batches.count} samples are too few to show that {metric.name} is at least {quality.at_least:g}: "
+                f"that takes {needed} or more. Only exact code is tried."
+            )
+            logger.warning(printable(message))
+            self._report = attrs.evolve(self._report, needed_samples=needed, message=message)
+            return
+        self.calibration, held_out = split(batches)
+        self._timed_on = batches.part(held_out.positions)
+        self._judge = HeldOutJudge(modules, function, held_out, metric, quality.at_least)
+        self._judge.check_metric()
+
+    def improve(self, run: Run) -> None:
+        """Put the fastest code that holds the budget in place of the exact plans, if there is any."""
+        keep = run.winners()
+        if self._judge is not None:
+            seconds = _REFERENCE_SHARE * (self._deadline - time.monotonic())
+            with phase("reference", spent=run.report.phases):
+                self._judge.prepare(run.usual_size, time.monotonic() + seconds, run.options.device)
+            search = self._search(run, self._judge)
+            self._select(run, search)
+            self._report = _evidence(self._report, search, split_data=self.calibration is not self._timed_on)
+            keep = [*run.winners(), *(search.best.choice.approximated or ())[:1]]
+            if self._report.message:
+                logger.warning(printable(self._report.message))
+        run.report.quality = self._report
+        self._placement.prune(keep)
+
+    def _search(self, run: Run, judge: Judge) -> QualitySearch:
+        is_timed = all(search.config.validate_performance for own in run.searches.values() for search in own)
+        timer = functools.partial(self._time, run) if is_timed else None
+        search = QualitySearch(run, self._placement.obj, judge, timer, self._deadline)
+        series = list(self._approximations(run))
+        for wrapped, approximations in series:
+            search.approximate(wrapped, approximations, Choice())
+        was_approximated = search.best is not search.exact
+        with contextlib.ExitStack() as stack:
+            graphs = [graph for graph in self._graphs(run) if graph.offers and search.is_seen(graph)]
+            for graph in graphs:
+                stack.enter_context(graph.search)
+            quantized = search.quantize(graphs)
+        if quantized and was_approximated:
+            for wrapped, approximations in series:
+                search.approximate(wrapped, approximations, quantized)
+        return search
+
+    def _graphs(self, run: Run) -> list[QuantizedGraph]:
+        """Those with a fair share of the time, in the innermost modules that were searched."""
+        searched = {identity(wrapped.module) for wrapped in run.searches}
+        owners = {
+            search: wrapped
+            for wrapped, own in run.searches.items()
+            for search in own
+            if (wrapped.is_step or not within(wrapped.module) & searched)
+            and search.task.spec.output_spec
+            and not search.task.findings.skip_reason
+        }
+        timings = {search: (search.task.module, search.task.seconds) for search in owners}
+        slowest = worth_tuning(timings, sum(seconds for _, seconds in timings.values()))
+        return [QuantizedGraph(owners[search], search, run.plans[search], self._deadline) for search in slowest]
+
+    def _approximations(self, run: Run) -> Iterator[tuple[WrapperState, Sequence[Approximation]]]:
+        def call(batch: Sample) -> Any:
+            args, kwargs = copied(batch, run.options.device)
+            with batch_of(size), inference(autocast_state()):
+                return self._function(*args, **kwargs)
+
+        size = min(run.recorders[0].call_seconds)
+        batches = itertools.islice(self.calibration.calls(size), _CALIBRATION_CALLS)
+        calls = [functools.partial(call, batch) for batch in batches]
+        for cls in offered("aitune_approximations"):
+            try:
+                with preserved_randomness(), diverted(), phase("calibrate", spent=run.report.phases):
+                    offers = cls.offer(self._placement.obj, calls)
+            except Exception as error:
+                logger.warning("%s could not offer approximations: %s", cls.__name__, summary(error))
+                continue
+            places = {place.path: place for place in self._placement.places()}
+            yield from ((self._placement.wrap(places[series.path]), series.approximations) for series in offers)
+
+    def _time(self, run: Run) -> Timing | None:
+        timer = next(search for own in run.searches.values() for search in own).config.profiling.measuring_strategy
+        call_s = min(run.recorders[0].call_seconds[run.usual_size])
+        end = time.monotonic() + max(_TIMING_SECONDS, 3 * call_s)
+        check = WholeCallCheck(self._function, list(run.searches), timer, torch.device(run.report.host["device"]), end)
+        with batch_of(run.usual_size):
+            return check.time(self._timed_on, run.usual_size, [call_s], run.options.device)
+
+    def _select(self, run: Run, search: QualitySearch) -> None:
+        choice, timing, report = search.best.choice, search.best.timing, run.report
+        if search.best is search.exact:
+            return
+        for graph, build in choice.builds.items():
+            assert build.plan is not None
+            if not graph.wrapped.is_step:
+                seconds = min(_WARM_UP_SECONDS, self._deadline - time.monotonic())
+                with diverted(), phase("warm_up", graph.wrapped.name, spent=report.phases):
+                    warm_up(graph.search.task, build.plan, time.monotonic() + seconds)
+            run.plans[graph.exact_search] = build.plan
+            graph.record_selection(build)
+            replace_plan(graph.wrapped, build.plan)
+        if choice.approximated:
+            wrapped, approximation = choice.approximated
+            wrapped.install(wrapped.dispatcher.plans, report)
+            wrapped.approximate(approximation)
+            approximation.attach(self._placement.obj)
+        report.end_to_end_error = None  # the quality stands in its place
+        if timing:
+            report.speedup, report.speedup_is_reliable = timing.speedup, timing.is_reliable
+            report.speedup_batch_size = run.usual_size
+
+
+def _evidence(report: QualityReport, search: QualitySearch, split_data: bool) -> QualityReport:
+    best, is_lossy, needed = search.best, search.best is not search.exact, search.needed_samples
+    if needed and split_data:
+        needed = dataset_size_for(needed)
+    trials = tuple(attrs.evolve(t, status="selected") if t is best.trial else t for t in search.trials)
+    return attrs.evolve(
+        report,
+        candidate=best.choice.name,
+        is_lossy=is_lossy,
+        score=best.trial.score,
+        samples=best.trial.samples,
+        interval=best.trial.interval,
+        needed_samples=needed,
+        message="" if is_lossy else f"Exact code is kept: {_why_exact(search, needed)}",
+        trials=trials,
+        pictures=as_pictures(*best.worst) if best.worst else (),
+    )
+
+
+def _why_exact(search: QualitySearch, needed: int | None) -> str:
+    statuses = {trial.status for trial in search.trials[1:]}
+    if needed:
+        return f"there are too few samples to show that a faster candidate holds the budget. That takes about {needed}."
+    if search.is_cut_short:
+        return "time_budget_s ran out before a lossy candidate held the budget."
+    if not statuses:
+        return "no plugin has a lossy candidate for a module that the quality depends on."
+    if "inaccurate" in statuses:
+        return "no faster candidate holds the budget."
+    return "no lossy candidate is faster." if "slower" in statuses else "every lossy candidate failed."

@@ -1,0 +1,1 @@
+"""AITune's plugin for diffusers: reuse between denoising steps, under `quality=`."""
