@@ -40,6 +40,7 @@ from aitune_backend_inductor.rewrites import ON_CPU, REWRITES
 from aitune_backend_inductor.toolchain import DISTRIBUTION, missing_tool
 from aitune_backend_inductor.torch_private import open_package
 
+GROUP = "inductor"
 _MIN_SECONDS = 25
 _SHARED = "shared_weights.json"
 # A job copies the weights into the export, the package, the cache and the checkpoint, and holds them on the GPU twice.
@@ -89,12 +90,15 @@ class TorchInductorAotBackend(CompiledBackend):
 
     @classmethod
     def offer_candidates(cls, target: Target) -> list[Candidate]:
-        large = sum(weight.nbytes for weight in target.module.parameters()) > LARGE_BYTES
-        candidates = cls._own_candidates(target, large)
+        from aitune_backend_inductor.blocks import block_candidates  # which subclasses this class
+
+        large = _weight_bytes(target.module) > LARGE_BYTES
+        candidates = [*block_candidates(target, large), *cls._own_candidates(target, large)]
         for name in offered_rewrites(target.device):
             if backend := cls._with_rewrite(name, target, large):
-                # In no group, so that it is measured against the code without the rewrite.
-                candidates.append(Candidate(backend, 80, None, _MIN_SECONDS))
+                # In no group, so that it is measured against the code without the rewrite. It exports the whole
+                # model, which is not worth its minutes once a large one runs block by block.
+                candidates.append(Candidate(backend, 80, None, _MIN_SECONDS, GROUP if large else None))
         return candidates
 
     @classmethod
@@ -110,21 +114,25 @@ class TorchInductorAotBackend(CompiledBackend):
     def _own_candidates(cls, target: Target, large: bool) -> list[Candidate]:
         stacks = with_default_wrappers(lambda: cls(freezing=True), target)
         top = 77 if large else 79  # just behind its `torch.compile` twin, or just ahead
-        plain = [Candidate(stack, top - 2 * rank, "inductor", _MIN_SECONDS) for rank, stack in enumerate(stacks)]
+        plain = [Candidate(stack, top - 2 * rank, GROUP, _MIN_SECONDS) for rank, stack in enumerate(stacks)]
         if large:
             return plain
         on_gpu = target.device.type == "cuda"
         if on_gpu and any(isinstance(part, _FOLDED_NORMS) for part in target.module.modules()):
             # Folding a batch norm rounds half-precision weights again, which can cost the last of the tolerance.
-            plain.insert(1, Candidate(with_default_wrappers(cls, target)[0], top, "inductor", _MIN_SECONDS))
+            plain.insert(1, Candidate(with_default_wrappers(cls, target)[0], top, GROUP, _MIN_SECONDS))
         # On a GPU a vendor's fused kernel can lose, so both are measured. On a CPU the rewrites only remove work.
-        group = None if on_gpu else "inductor"
+        group = None if on_gpu else GROUP
         return [
             Candidate(
                 with_default_wrappers(lambda: cls(freezing=True, rewrites=True), target)[0], 80, group, _MIN_SECONDS
             ),
             *plain,
         ]
+
+    def copied_bytes(self, module: torch.nn.Module) -> int:
+        """A job holds the weights, and then loads its package beside them."""
+        return 0 if self.config.share_weights else 2 * _weight_bytes(module)
 
     def make_job(
         self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
@@ -201,6 +209,10 @@ class TorchInductorAotBackend(CompiledBackend):
     def host_requirements(self) -> Requirements:
         packages = {"torch": str(torch.__version__), DISTRIBUTION: None}
         return Requirements(packages, native=True, same_gpu=self._device.type == "cuda")
+
+
+def _weight_bytes(module: torch.nn.Module) -> int:
+    return sum(weight.nbytes for weight in module.parameters())
 
 
 def _lengths_are_fresh(graph_spec: GraphSpec, data: list[Sample]) -> bool:

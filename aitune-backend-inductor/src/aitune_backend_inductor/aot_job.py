@@ -97,6 +97,7 @@ def compile_program(
     switches: Any,
     plugin_entries: Sequence[str] = (),
     shared: Sequence[str] = (),
+    whole_rows: bool = False,
 ) -> None:
     _set_switches(decode_constant(switches))
     program, options = torch.export.load(folder / PROGRAM), decode_constant(settings)
@@ -110,6 +111,8 @@ def compile_program(
             program = _with_plugin_rewrites(program, plugin_entries)
         if rewrites:
             program = _with_own_rewrites(program, rewrites)
+        if whole_rows:
+            reduce_rows_in_registers()
         match_eager(program)
         program.example_inputs = inputs
         with shared_weights.as_inputs(program, list(shared)):

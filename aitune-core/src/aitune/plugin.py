@@ -22,6 +22,7 @@ from aitune._base.events import Event
 from aitune._base.graph_rewrite import GraphRewrite
 from aitune._base.host import package_version
 from aitune._base.plugins import plugin_manager
+from aitune._builtin.blockwise.backend import Blockwise
 from aitune._builtin.compat.backend_config import BackendConfig
 from aitune._builtin.cuda_graphs.backend import CudaGraphs
 from aitune._builtin.cuda_graphs.cache import CudaGraphCache
@@ -35,6 +36,7 @@ from aitune._builtin.strategy.search import Result
 from aitune._builtin.strategy.search import StrategySearch as Search
 from aitune._report.trial import Trial
 from aitune._runtime.adapter import ModuleAdapter
+from aitune._runtime.approximation import Approximation, ApproximationSeries
 from aitune._runtime.step import StepRunner, TunedStep
 from aitune._search.phases import active_tolerance
 from aitune._spec.codec import decode_constant, encode_constant
@@ -49,10 +51,13 @@ StepCode = StepRunner
 stacked = with_default_wrappers
 
 __all__ = [
+    "Approximation",
+    "ApproximationSeries",
     "Autocast",
     "Axis",
     "Backend",
     "BackendConfig",
+    "Blockwise",
     "Candidate",
     "ChannelsLast",
     "CompiledBackend",

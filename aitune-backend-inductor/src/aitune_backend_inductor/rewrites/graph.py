@@ -28,6 +28,11 @@ def example(node: Node) -> Any:
     return node.meta["val"]
 
 
+def is_plain(node: Node) -> bool:
+    """Whether its value is no tensor subclass, such as a quantised weight."""
+    return type(example(node)).__module__.startswith("torch.")
+
+
 def sole_user(node: Node | None, *targets: Any) -> Node | None:
     users = list(node.users) if node else []
     return users[0] if len(users) == 1 and users[0].target in targets else None
@@ -58,8 +63,7 @@ class Editor:
 
     def are_weights(self, *nodes: Node | None) -> bool:
         """Whether each is absent, or a plain tensor that no input changes."""
-        plain = (type(example(n)).__module__.startswith("torch.") for n in nodes if n)
-        return all(node is None or node in self._weights for node in nodes) and all(plain)
+        return all(node is None or (node in self._weights and is_plain(node)) for node in nodes)
 
     def insert(
         self, before: Node, function: Callable[..., Any], *args: Any, like: Any = None, weight: bool = False

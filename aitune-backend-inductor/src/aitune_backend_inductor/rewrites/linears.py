@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from aitune_backend_inductor.rewrites.graph import HALF, Editor, arguments, aten, example, sole_user
+from aitune_backend_inductor.rewrites.graph import HALF, Editor, arguments, aten, example, is_plain, sole_user
 
 _ALIGNMENT = 8  # elements; attention kernels need their inputs to start on 16 bytes
 
@@ -55,7 +55,9 @@ def fuse_activations(editor: Editor) -> int:
     for node in editor.find(aten.linear.default):
         x, weight, bias = arguments(node).values()
         activation = sole_user(node, aten.gelu.default, aten.relu.default)
-        if activation and bias is not None and editor.are_weights(weight, bias) and example(node).dtype in HALF:
+        # The weights may be inputs, since nothing is computed from them.
+        is_layer = bias is not None and all(w.op == "placeholder" or editor.are_weights(w) for w in (weight, bias))
+        if activation and is_layer and is_plain(weight) and is_plain(bias) and example(node).dtype in HALF:
             gelu = activation.target is aten.gelu.default
             editor.replace(activation, activated_product, x, weight, bias, gelu, example(x).ndim)
             count += 1

@@ -38,13 +38,17 @@ class Candidate:
     """A backend worth trying. Higher priorities go first, so give them to cheap and likely winners.
 
     Of the candidates in one `group`, the first that proves correct ends the group: the rest are fallbacks.
-    One is skipped when less than `min_seconds` of the time budget is left.
+    One that is a `fallback_for` a group is skipped in the same way, but does not end that group.
+    One is skipped when less than `min_seconds` of the time budget is left. While one that `builds_alone` compiles,
+    no other candidate for its graph does, so that it is ready soon.
     """
 
     backend: Backend
     priority: int = 50
     group: str | None = None
     min_seconds: float = 0.0
+    fallback_for: str | None = None
+    builds_alone: bool = False
 
 
 @attrs.frozen
@@ -121,6 +125,10 @@ class Backend(abc.ABC):
     ) -> list[Job]:
         """Work to finish before `build`, in other processes and beside other candidates' work."""
         return []
+
+    def copied_bytes(self, module: torch.nn.Module) -> int:
+        """The least memory that its copies of `module`'s weights take. If that is not free, it is not built."""
+        return 0
 
     def accepts_shapes(self, shapes: Shapes) -> bool:
         """Whether the built backend can take inputs of these shapes, which its graph covers."""

@@ -13,6 +13,7 @@ from aitune._backend.job import DONE_FILE, Job, is_done
 from aitune._backend.job_pool import run_jobs
 from aitune._base.files import Artifact
 from aitune._spec.graph import GraphSpec, Sample
+from aitune._spec.tensors import weight_bytes
 from aitune.errors import BackendUnavailableError
 
 
@@ -33,6 +34,9 @@ class CompiledBackend(FlatBackend):
     @abc.abstractmethod
     def open_artifacts(self, folder: Path, device: torch.device) -> None:
         """Load the artifacts, after a build or from a checkpoint. `graph_spec` is set."""
+
+    def copied_bytes(self, module: torch.nn.Module) -> int:
+        return weight_bytes(module)
 
     def is_compiled(self, cache_dir: Path) -> bool:
         return is_done(cache_dir)

@@ -24,7 +24,8 @@ class Job:
 
     It reads the files `inputs` in `folder` and writes the files `outputs` there, so it can run on any host
     that has the same hardware and packages. `options` is JSON. `imports` are modules to import first, for
-    custom operators. Whatever it prints belongs in `log_file`.
+    custom operators. Whatever it prints belongs in `log_file`. If an `optional` job fails, its candidate is
+    built all the same, and has to do without the outputs.
     """
 
     entry: str
@@ -34,6 +35,7 @@ class Job:
     options: dict[str, Any] = attrs.Factory(dict)
     device: str = "cpu"
     imports: tuple[str, ...] = ()
+    optional: bool = False
 
     @property
     def log_file(self) -> Path:

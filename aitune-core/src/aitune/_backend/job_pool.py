@@ -16,6 +16,7 @@ import psutil
 import torch
 
 from aitune._backend.job import Job, Outcome, run_job
+from aitune._base.host import make_room
 from aitune._base.output import echo
 
 # A compiler holds the weights several times over, beside torch itself: a base, and a multiple of the job's inputs.
@@ -69,6 +70,8 @@ class JobPool:
 
     def start(self, job: Job) -> Future[Outcome]:
         needs, cancelled = _needs(job), threading.Event()
+        for device in needs:
+            make_room(torch.device(device))
         with self._changed:
             self._free.update({device: _free_bytes(device) for device in needs if device not in self._free})
         self._stack.enter_context(echo(job.log_file))  # here, where the console is not redirected to some log

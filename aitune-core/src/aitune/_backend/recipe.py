@@ -15,7 +15,7 @@ Wrap = Callable[[Backend], Backend]
 
 @attrs.frozen(eq=False)
 class Recipe:
-    """A backend and what goes around it, from the inside out. `group` and `min_seconds` are its `Candidate`'s."""
+    """A backend and what goes around it, from the inside out. The scheduling fields are its `Candidate`'s."""
 
     backend: Backend
     shared_code: Wrap | None = None
@@ -23,6 +23,8 @@ class Recipe:
     cuda_graphs: Wrap | None = None
     group: str | None = None
     min_seconds: float = 0.0
+    fallback_for: str | None = None
+    builds_alone: bool = False
     named: bool = False  # by the user, so its own default tolerance applies
     offered: Backend | None = None  # the stack that it was read from, while it is unchanged
 

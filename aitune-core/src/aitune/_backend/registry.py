@@ -13,6 +13,7 @@ import torch
 
 from aitune._backend.backend import Backend, Runner
 from aitune._base.classes import subclasses
+from aitune._base.host import make_room
 from aitune._base.plugins import offered, plugin_manager
 from aitune._base.torch_private import COMPILED_CALL, HOOK_TABLES
 from aitune._spec.graph import GraphSpec, Sample
@@ -46,6 +47,7 @@ def module_for(backend: Backend | type[Backend], module: torch.nn.Module) -> tor
 def build_backend(
     backend: Backend, module: torch.nn.Module, graph: GraphSpec, data: list[Sample], device: torch.device, folder: Path
 ) -> Backend:
+    make_room(device)
     built = plugin_manager().hook.aitune_build(
         backend=backend,
         module=module_for(backend, module),
@@ -78,6 +80,7 @@ def save_backend(backend: Backend, folder: Path) -> dict[str, Any]:
 def load_backend(
     saved: dict[str, Any], folder: Path, module: torch.nn.Module, graph: GraphSpec, device: torch.device
 ) -> Backend:
+    make_room(device)
     backend = plugin_manager().hook.aitune_load_backend(
         backend_id=saved["id"], state=saved["state"], folder=folder, module=module, graph_spec=graph, device=device
     )

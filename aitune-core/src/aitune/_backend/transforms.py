@@ -1,4 +1,4 @@
-"""Module-to-module steps, with_default_wrappers under any backend."""
+"""Module-to-module steps, stacked under any backend."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from aitune._backend.sharing import shared_copy
 from aitune._base.classes import class_name, subclasses
 from aitune._base.plugins import offered
 from aitune._spec.graph import GraphSpec, Sample, Shapes, cloned
+from aitune._spec.tensors import weight_bytes
 from aitune.errors import CheckpointError
 
 
@@ -49,6 +50,10 @@ class Transform(abc.ABC):
     def adapt_inputs(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """The graph's tensors as the copy needs them. This is traced into compiled code."""
         return tensors
+
+    def copied_bytes(self, module: torch.nn.Module) -> int:
+        """The least memory that the copy takes beyond what it shares with `module`."""
+        return 0
 
     def report_notes(self) -> list[str]:
         """Facts about the last `apply` that belong in the report."""
@@ -136,6 +141,12 @@ class Transformed(FlatBackend):
 
     def accepts_shapes(self, shapes: Shapes) -> bool:
         return self.backend.accepts_shapes(shapes)
+
+    def copied_bytes(self, module: torch.nn.Module) -> int:
+        own, inner = sum(t.copied_bytes(module) for t in self.transforms), self.backend.copied_bytes(module)
+        if any(transform.lowers_precision for transform in self.transforms):
+            inner = inner * own // max(1, weight_bytes(module))  # it copies the narrower weights
+        return own + inner
 
     def release_other_shapes(self, samples: Sequence[Sequence[torch.Tensor]]) -> None:
         self.backend.release_other_shapes(samples)

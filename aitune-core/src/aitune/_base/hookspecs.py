@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from aitune._base.graph_rewrite import GraphRewrite
     from aitune._builtin.strategy.base import TuneStrategy
     from aitune._runtime.adapter import ModuleAdapter
+    from aitune._runtime.approximation import Approximation
     from aitune._spec.graph import GraphSpec, Sample
     from aitune._spec.tree import ValueAdapter
 
@@ -50,6 +51,11 @@ def aitune_graph_rewrites() -> list[GraphRewrite]:
 @hookspec
 def aitune_quantizations(target: Target) -> list[Quantization]:
     """Offer ways to run this graph in fewer bits. Asked only when the user passes `quality=`."""
+
+
+@hookspec
+def aitune_approximations() -> list[type[Approximation]]:
+    """Offer ways to leave out some of a module's calls. They are tried only when the user passes `quality=`."""
 
 
 @hookspec(firstresult=True)
@@ -109,6 +115,11 @@ def aitune_ignored_attributes() -> list[str]:
 @hookspec
 def aitune_traceable_hooks() -> list[str]:
     """Name, by the prefixes of their Python modules, forward hooks that lose nothing by being traced."""
+
+
+@hookspec(firstresult=True)
+def aitune_find_offloader(module: torch.nn.Module) -> str | None:
+    """Name the library feature, if any, that moves or converts this module's weights around its calls."""
 
 
 @hookspec(firstresult=True)

@@ -19,6 +19,7 @@ from aitune._base import plugins
 
 # The features that compilers emit instructions for; the others differ between hosts without mattering.
 _INSTRUCTIONS = re.compile(r"s?sse.*|avx.*|amx.*|fma|f16c|bmi\d|popcnt|movbe|gfni|asimd.*|sve.*|bf16|i8mm")
+_LARGE_CACHE = 1 << 30
 
 
 def checked_device(device: str | int | torch.device) -> torch.device:
@@ -104,6 +105,28 @@ def release_memory(device: torch.device) -> None:
     """Give a GPU's memory back: compiled code allocates beside torch's cache, and cannot reuse it."""
     if device.type == "cuda":
         gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _cached_bytes(device: torch.device) -> int:
+    return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def free_bytes(device: torch.device) -> int:
+    """On the host, or on a GPU with what torch's cache would give back."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + _cached_bytes(device)
+    import psutil
+
+    return int(psutil.virtual_memory().available)
+
+
+def make_room(device: torch.device) -> None:
+    """Empty torch's cache if it holds much. A capture, a loaded package and a job cannot take memory from it.
+
+    Emptying waits for the GPU, so a small cache stays.
+    """
+    if device.type == "cuda" and _cached_bytes(device) > min(_LARGE_CACHE, torch.cuda.mem_get_info(device)[0]):
         torch.cuda.empty_cache()
 
 

@@ -18,6 +18,7 @@ _BUILT_IN = (
     "aitune._builtin.defaults",
     "aitune._builtin.libraries",
     "aitune._builtin.shared_weights.backend",
+    "aitune._builtin.blockwise.backend",
     "aitune._builtin.local_jobs.plugin",
     "aitune._builtin.compat.disk_space",
     "aitune._builtin.console.progress",

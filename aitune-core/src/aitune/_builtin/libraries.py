@@ -1,8 +1,12 @@
-"""What torch and transformers leave on modules, which the core knows even without their plugins."""
+"""What torch and the Hugging Face libraries leave on modules, which the core knows even without their plugins."""
 
 from __future__ import annotations
 
+import torch
+
 from aitune import hookimpl
+
+_DIFFUSERS_HOOKS = {"group_offloading": "diffusers' group offloading", "layerwise_casting": "layerwise casting"}
 
 
 @hookimpl
@@ -14,3 +18,15 @@ def aitune_ignored_attributes() -> list[str]:
 def aitune_traceable_hooks() -> list[str]:
     # torch's only prepare weights, and transformers' do nothing unless an argument asks.
     return ["torch.nn.utils.", "transformers.utils.output_capturing"]
+
+
+@hookimpl
+def aitune_find_offloader(module: torch.nn.Module) -> str | None:
+    outer = vars(module).get("_hf_hook")
+    for hook in getattr(outer, "hooks", [outer]):
+        if type(hook).__name__ == "CpuOffload":
+            return "model CPU offload"
+        if getattr(hook, "offload", None) is True:
+            return "accelerate's offloading"
+    names = getattr(vars(module).get("_diffusers_hook"), "hooks", ())
+    return next((feature for name, feature in _DIFFUSERS_HOOKS.items() if name in names), None)

@@ -54,6 +54,9 @@ class Precision(Transform):
         lowest = 2 if any(tensor.ndim > 1 and tensor.is_floating_point() for tensor in tensors) else 0
         return [self._narrow(tensor) if tensor.ndim >= lowest else tensor for tensor in tensors]
 
+    def copied_bytes(self, module: torch.nn.Module) -> int:
+        return sum(w.numel() for w in module.parameters() if w.dtype == torch.float32) * self.dtype.itemsize
+
     def describe(self) -> str:
         return _SHORT_NAMES.get(self.dtype, dtype_name(self.dtype))
 

@@ -37,7 +37,8 @@ def untunable(searches: Searches) -> set[WrapperState]:
     for wrapped, own in searches.items():
         tasks = [search.task for search in own]
         is_skipped = bool(tasks) and all(task.findings.skip_reason for task in tasks)
-        if is_skipped and not wrapped.is_step and not any(t.findings.stateful and t.spec.training for t in tasks):
+        needs_eval = any(task.findings.stateful and task.spec.training for task in tasks)
+        if is_skipped and not (wrapped.is_step or needs_eval):
             found.add(wrapped)
     return found
 

@@ -37,6 +37,14 @@ def edge_values(specs: Sequence[TensorSpec], sample: Sequence[torch.Tensor]) -> 
     return found
 
 
+def with_padded_masks(specs: Sequence[TensorSpec], sample: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
+    """`sample` with a padded row in each mask, or None if it has no mask."""
+    is_mask = [_kind(spec, specs) == "mask" for spec in specs]
+    if not any(is_mask):
+        return None
+    return [_padded(tensor) if mask else tensor for mask, tensor in zip(is_mask, sample, strict=True)]
+
+
 def _kind(spec: TensorSpec, specs: Sequence[TensorSpec]) -> str:
     if not spec.shape:
         return "setting"

@@ -20,6 +20,7 @@ from aitune._runtime.install import MAX_GRAPHS
 from aitune._spec.calls import inference
 from aitune._spec.dims import Declared
 from aitune._spec.graph import GraphSpec, TensorSpec, ValueSpec, cloned, number_tensor, resized, shapes_of
+from aitune._spec.offload import why_offloaded
 from aitune._spec.operators import BoundsChecker, Observer
 from aitune._spec.tree import flatten, map_tensors, path_name
 
@@ -38,35 +39,42 @@ def learn_tasks(
     known = {path for signature in signatures for path in signature.tree.paths()}
     for path in declared.keys() - known:
         raise ValueError(unknown_name("argument in dynamic_shapes:", path_name(path), map(path_name, known)))
+    if signatures and (reason := why_offloaded(module)):
+        return [_skipped(module, name, signatures, f"{reason}. For tuned code, keep the module on one device.")]
     groups = []
     for signature in signatures:
         with inference(signature.autocast):
-            groups += [(signature, calls, lifted) for calls, lifted in _split_by_numbers(module, signature)]
-    by_time = sorted(range(len(groups)), key=lambda i: -groups[i][0].seconds * _share(*groups[i][:2]))
+            parts = list(_split_by_numbers(module, signature))
+        total = sum(len(calls) for calls, _ in parts)
+        groups += [(signature, calls, lifted, len(calls) / total if calls else 1.0) for calls, lifted in parts]
+    by_time = sorted(range(len(groups)), key=lambda i: -groups[i][0].seconds * groups[i][3])
     tasks: list[Task] = []
-    for signature, calls, lifted in (groups[index] for index in sorted(by_time[:MAX_GRAPHS])):
+    for signature, calls, lifted, share in (groups[index] for index in sorted(by_time[:MAX_GRAPHS])):
         with inference(signature.autocast):
             learn = functools.partial(_learn, module, name, signature, lifted, declared)
-            task = learn(f"graph_{len(tasks)}", calls)
-            parts = _by_batch_size(task, calls, learn, len(tasks)) if may_split else []
-            tasks += parts or [task]
+            task = learn(f"graph_{len(tasks)}", calls, share)
+            split = _by_batch_size(task, calls, share, learn, len(tasks)) if may_split else []
+            tasks += split or [task]
     return tasks[:MAX_GRAPHS]
 
 
-def _by_batch_size(task: Task, calls: list[Call], learn: Callable[..., Task], first: int) -> list[Task]:
+def _skipped(module: torch.nn.Module, name: str, signatures: Sequence[CallSignature], reason: str) -> Task:
+    """One task for all the calls of a module that tuning must not run."""
+    spec = GraphSpec("graph_0", ValueSpec(signatures[0].tree, ()), positional=signatures[0].positional)
+    count, seconds = sum(s.count for s in signatures), sum(s.seconds for s in signatures)
+    return Task(module, name, spec, [], torch.device("cpu"), spec.batch_sizes, Findings(reason), count, seconds)
+
+
+def _by_batch_size(task: Task, calls: list[Call], share: float, learn: Callable[..., Task], first: int) -> list[Task]:
     """A result with an item for each sample has a fixed structure, which exporting needs, only at one batch size."""
     sizes = sorted({call.batch_size for call in calls})
     if task.findings.skip_reason or task.spec.output_spec or len(sizes) < 2:
         return []
-    parts = [
-        learn(f"graph_{first + index}", [call for call in calls if call.batch_size == size], fixed_batch=True)
-        for index, size in enumerate(sizes)
-    ]
+    parts = []
+    for index, size in enumerate(sizes):
+        own = [call for call in calls if call.batch_size == size]
+        parts.append(learn(f"graph_{first + index}", own, share * len(own) / len(calls), fixed_batch=True))
     return parts if all(part.spec.output_spec for part in parts) else []
-
-
-def _share(signature: CallSignature, calls: Sequence[Call]) -> float:
-    return len(calls) / len(signature.calls()) if calls else 1.0
 
 
 def _device(module: torch.nn.Module, calls: Sequence[Call]) -> torch.device:
@@ -76,7 +84,7 @@ def _device(module: torch.nn.Module, calls: Sequence[Call]) -> torch.device:
 
 def _split_by_numbers(module: torch.nn.Module, signature: CallSignature) -> Iterator[tuple[list[Call], set[int]]]:
     """Calls that share a graph, with the positions of the numbers that become its inputs."""
-    calls = signature.calls()
+    calls = signature.calls_on_device()
     numbers = [i for i, leaf in enumerate(calls[0].leaves) if not isinstance(leaf, torch.Tensor)] if calls else []
     varying = [index for index in numbers if len({repr(call.leaves[index]) for call in calls}) > 1]
     lifted = {index for index in varying if _takes_tensor(module, signature, calls, index)}
@@ -119,9 +127,11 @@ def _learn(
     declared: Declared,
     graph_name: str,
     calls: list[Call],
+    share: float,
     fixed_batch: bool = False,
 ) -> Task:
-    device, share = _device(module, calls), _share(signature, calls)
+    """`share` is the part of the signature's calls that `calls` stand for."""
+    device = _device(module, calls)
     spec = GraphSpec(
         graph_name,
         ValueSpec(signature.tree, ()),
@@ -171,7 +181,7 @@ def _learn(
     except Exception as error:
         findings = Findings(f"eager fails when a recorded call is repeated: {summary(error)}")
     spec.output_spec = findings.output_spec
-    return result(findings, samples)
+    return result(findings, () if findings.skip_reason else samples)
 
 
 def _fill(tensor: torch.Tensor) -> int:

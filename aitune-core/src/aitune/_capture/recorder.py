@@ -17,12 +17,13 @@ import torch
 
 from aitune._base.host import device_of, synchronized_time, timed
 from aitune._base.intercept import Args, Kwargs, Proceed, intercepting
-from aitune._capture.recording import Recording
+from aitune._capture.recording import Recording, SampleBudget
 from aitune._runtime.scope import current_scope, diverted
 from aitune._runtime.takeover import DECLINED, offer_to_adapter
 from aitune._runtime.wrapper_state import WrapperState
 from aitune._spec.calls import autocast_state, inference
 from aitune._spec.graph import Sample
+from aitune._spec.offload import why_offloaded
 from aitune._spec.state import ModuleState, preserved_randomness, preserved_state
 from aitune._spec.tree import flatten, map_tensors
 
@@ -57,6 +58,7 @@ class Reached:
     recording: Recording
     state: ModuleState
     home: torch.device | None  # where it was, if tuning moved it
+    is_offloaded: bool = False  # a library decides where it and its inputs are
 
 
 @attrs.frozen
@@ -94,11 +96,13 @@ class Recorder:
         self._device, self._lock = device, threading.RLock()
         self._running: set[tuple[int, WrapperState]] = set()
         self._results: list[Any] = []
+        self._budget = SampleBudget()
 
     def record(self, wrapped: WrapperState, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._lock:
             reached = self.reached.get(wrapped) or self._reach(wrapped)
-            args, kwargs = on_device_of(wrapped.module, args, kwargs)
+            if not reached.is_offloaded:
+                args, kwargs = on_device_of(wrapped.module, args, kwargs)
             signature = reached.recording.add(args, kwargs, self.batch_size)
         mark = threading.get_ident(), wrapped
         self._running.add(mark)
@@ -113,6 +117,11 @@ class Recorder:
         return result
 
     def _reach(self, wrapped: WrapperState) -> Reached:
+        recording = Recording(wrapped.module, self._budget)
+        if why_offloaded(wrapped.module):
+            # Its buffers move too, so there is no state that could be put back.
+            self.reached[wrapped] = Reached(recording, ModuleState(torch.nn.Module()), None, is_offloaded=True)
+            return self.reached[wrapped]
         home = device_of(wrapped.module)
         if home is not None and home.type == "meta":
             raise ValueError(f"{wrapped.name} is on the meta device, so it has no weights to tune with.")
@@ -121,7 +130,7 @@ class Recorder:
         elif home is not None:
             with torch.inference_mode(False):
                 wrapped.module.to(self._device)
-        self.reached[wrapped] = Reached(Recording(wrapped.module), ModuleState(wrapped.module), home)
+        self.reached[wrapped] = Reached(recording, ModuleState(wrapped.module), home)
         return self.reached[wrapped]
 
     @contextlib.contextmanager

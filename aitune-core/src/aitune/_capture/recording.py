@@ -1,8 +1,9 @@
-"""A bounded, well-subsample set of the calls that a module received."""
+"""A bounded, evenly spaced set of the calls that a module received."""
 
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,14 +20,28 @@ MAX_SIGNATURES = 32
 SAMPLES_PER_BATCH_SIZE = 8
 MAX_SHAPES = 4096
 MAX_BATCH_SIZES = 16
+# For all the recordings of one run. Past it, each kind of call still keeps one sample of each batch size.
+MAX_RECORDED_BYTES = 2 << 30
+# What stays on a GPU while recording. The rest waits on the host.
+MAX_DEVICE_BYTES = 256 << 20
 
 
 @attrs.frozen(eq=False)
 class Call:
-    """One recorded call: copies of its tensors, and its numbers, in the order of its signature's tree."""
+    """One recorded call: copies of its tensors, and its numbers, in the order of its signature's tree.
+
+    If its tensors wait on the host, `homes` has the device of each leaf.
+    """
 
     leaves: list[Any]
     batch_size: int
+    homes: tuple[torch.device | None, ...] = ()
+
+    def on_device(self) -> Call:
+        if not self.homes:
+            return self
+        leaves = [leaf.to(home) if home else leaf for leaf, home in zip(self.leaves, self.homes, strict=True)]
+        return Call(leaves, self.batch_size)
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -35,6 +50,38 @@ class Call:
     @property
     def volume(self) -> int:
         return sum(tensor.numel() for tensor in self.tensors)
+
+
+class SampleBudget:
+    """Makes the copies of recorded calls, and counts the bytes of those that are still held."""
+
+    def __init__(self) -> None:
+        self.held = 0
+
+    def has_room(self, size: int) -> bool:
+        return self.held + size <= MAX_RECORDED_BYTES
+
+    def copy(self, leaves: list[Any], batch_size: int) -> Call:
+        size = _bytes_of(leaves)
+        homes = tuple(leaf.device if isinstance(leaf, torch.Tensor) else None for leaf in leaves)
+        if self.held + size > MAX_DEVICE_BYTES and any(home and home.type != "cpu" for home in homes):
+            call = Call([_on_host(x) if isinstance(x, torch.Tensor) else x for x in leaves], batch_size, homes)
+        else:
+            call = Call([cloned(x) if isinstance(x, torch.Tensor) else x for x in leaves], batch_size)
+        self.held += size
+        weakref.finalize(call, self._release, size).atexit = False
+        return call
+
+    def _release(self, size: int) -> None:
+        self.held -= size
+
+
+def _bytes_of(leaves: Sequence[Any]) -> int:
+    return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, torch.Tensor))
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 @attrs.define
@@ -47,7 +94,13 @@ class _Subsample:
     smallest: Call | None = None
     largest: Call | None = None
 
-    def offer(self, volume: int, copy: Callable[[], Call]) -> None:
+    def offer(self, volume: int, copy: Callable[[], Call], has_room: bool) -> None:
+        if not has_room and self.spaced:
+            # Thinning frees memory for later calls, so that what is kept still spans the stream.
+            if self.seen % self.stride == 0:
+                self.spaced, self.stride = self.spaced[::2], self.stride * 2
+            self.seen += 1
+            return
         due = self.seen % self.stride == 0
         smaller = self.smallest is None or volume < self.smallest.volume
         larger = self.largest is None or volume > self.largest.volume
@@ -79,18 +132,26 @@ class CallSignature:
     shapes: set[tuple[int, Shapes]] = attrs.Factory(set)  # with the batch size at which each was seen
     _subsamples: dict[Any, _Subsample] = attrs.Factory(dict)
 
-    def add(self, leaves: list[Any], batch_size: int) -> None:
+    def add(self, leaves: list[Any], batch_size: int, budget: SampleBudget) -> None:
         shapes = shapes_of([leaf for leaf in leaves if isinstance(leaf, torch.Tensor)])
         if len(self.shapes) < MAX_SHAPES:
             self.shapes.add((batch_size, shapes))
         if batch_size in self._subsamples or len(self._subsamples) < MAX_BATCH_SIZES:
             self._subsamples.setdefault(batch_size, _Subsample()).offer(
-                sum(map(math.prod, shapes)),
-                lambda: Call([cloned(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves], batch_size),
+                sum(map(math.prod, shapes)), lambda: budget.copy(leaves, batch_size), budget.has_room(_bytes_of(leaves))
             )
 
     def calls(self) -> list[Call]:
         return [call for stream in self._subsamples.values() for call in stream.kept()]
+
+    def calls_on_device(self) -> list[Call]:
+        """Of those that wait on the host, only each batch size's extremes and as many more as fit come back."""
+        streams = self._subsamples.values()
+        wanted = {call for stream in streams for call in (stream.smallest, stream.largest)}
+        others = [call for call in self.calls() if call.homes and call not in wanted]
+        if others:
+            wanted.update(subsample(others, MAX_DEVICE_BYTES // max(_bytes_of(call.leaves) for call in others)))
+        return [call.on_device() for call in self.calls() if call in wanted or not call.homes]
 
     def arguments(self, leaves: list[Any]) -> dict[str, Any]:
         arguments: dict[str, Any] = builder(self.tree)(leaves)
@@ -100,8 +161,8 @@ class CallSignature:
 class Recording:
     """What one module received, by signature, in the order first seen."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._module = module
+    def __init__(self, module: torch.nn.Module, budget: SampleBudget | None = None) -> None:
+        self._module, self._budget = module, budget or SampleBudget()
         self._binder = Binder(module.forward)
         self.signatures: dict[Any, CallSignature] = {}
         self.dropped = 0
@@ -123,7 +184,7 @@ class Recording:
         # A call with an argument that cannot be copied is never run again, so its tensors are of no use.
         if not tree.paths("opaque") and all(x.numel() for x in leaves if isinstance(x, torch.Tensor)):
             with torch.inference_mode(False):
-                signature.add(leaves, batch_size)
+                signature.add(leaves, batch_size, self._budget)
         return signature
 
 

@@ -15,14 +15,15 @@ import attrs
 import torch
 
 from aitune._base.config import config
+from aitune._base.host import release_memory
 from aitune._base.text import summary
 from aitune._capture.edge_values import edge_values
+from aitune._capture.fp32 import HALF, fp32_forward, widened
 from aitune._capture.recording import subsample
 from aitune._spec.compare import DEFAULT_TOLERANCE, floating_error, is_finite, tensor_error
 from aitune._spec.graph import GraphSpec, Sample, Shapes, cloned, resized, shapes_of
 from aitune._spec.operators import BoundsChecker
 from aitune._spec.state import ModuleState, same_values
-from aitune._spec.tensors import converted_copy
 from aitune._spec.trace import Trace, trace_of
 from aitune._spec.tree import map_tensors
 
@@ -30,7 +31,8 @@ logger = logging.getLogger("aitune")
 
 # Every candidate runs each probe, and all their answers are held at once.
 MAX_RECORDED_PROBES = 12
-_HALF = (torch.float16, torch.bfloat16)
+# A large model takes seconds for a call in fp32.
+_FP32_SECONDS = 10.0
 _HALF_EPSILON = torch.finfo(torch.float16).eps / 2
 
 
@@ -39,7 +41,7 @@ class Probe:
     tensors: list[torch.Tensor]
     expected: Any
     recorded: bool
-    exact: Any = None  # the answer in fp32, for a module in half precision
+    exact: Any = None  # the answer in fp32, for a module in half precision, if there was time for it
 
     @property
     def shapes(self) -> Shapes:
@@ -80,7 +82,8 @@ class Reference:
         for edge in self._edges():
             if time.monotonic() < deadline:
                 self._derive(recorded[-1], edge)
-        self.noise = self._compare_with_fp32(module)
+        self.why_no_fp32 = ""
+        self.noise = self._compare_with_fp32(module, time.monotonic() + min(seconds, _FP32_SECONDS))
         self.volatile = frozenset(state.written())
         self._module = module
 
@@ -131,21 +134,29 @@ class Reference:
         yield {**few, **{a.name: a.max for a in inner}}
         yield {**{a.name: a.max for a in batch}, **{a.name: a.opt for a in inner}}
 
-    def _compare_with_fp32(self, module: torch.nn.Module) -> float:
+    def _compare_with_fp32(self, module: torch.nn.Module, deadline: float) -> float:
         """The error of a module in half precision against itself in fp32; 0 for any other."""
         weights = itertools.chain(module.parameters(), self.probes[0].tensors)
-        if not self._graph.autocast and not any(tensor.dtype in _HALF for tensor in weights):
+        if not self._graph.autocast and not any(tensor.dtype in HALF for tensor in weights):
             return 0.0
-        try:
-            wide = self._graph.caller(converted_copy(module, _widen).forward)
-            with torch.autocast(self.probes[0].tensors[0].device.type, enabled=False):
-                exact = [wide([_widen(cloned(tensor)) for tensor in probe.tensors]) for probe in self.probes]
-            noise = max(tensor_error(answer, probe.expected) for answer, probe in zip(exact, self.probes, strict=True))
-        except Exception as error:
-            logger.info("No fp32 run of eager, so the plain tolerance applies: %s", summary(error))
-            return 0.0
-        self.probes = [attrs.evolve(probe, exact=answer) for answer, probe in zip(exact, self.probes, strict=True)]
-        return noise
+        device, errors, failure = self.probes[0].tensors[0].device, [], ""
+        wide = functools.cache(lambda: self._graph.caller(fp32_forward(module)))
+        for index, probe in enumerate(self.probes):
+            if errors and time.monotonic() > deadline:
+                break
+            try:
+                with torch.autocast(device.type, enabled=False):
+                    exact = wide()([widened(cloned(tensor)) for tensor in probe.tensors])
+                errors.append(tensor_error(exact, probe.expected))
+                self.probes[index] = attrs.evolve(probe, exact=exact)
+            except Exception as error:  # a smaller probe may still fit in memory
+                failure = failure or summary(error)
+        if failure:
+            release_memory(device)
+        if not errors:
+            self.why_no_fp32 = failure
+            logger.info("No fp32 run of eager, so the plain tolerance applies: %s", failure)
+        return max(errors, default=0.0)
 
     @functools.cached_property
     def edge_probes(self) -> dict[str, Probe]:
@@ -208,7 +219,3 @@ class Reference:
             return -ones, any(probe.tensors is other.tensors for other in typical), probe.recorded, probe.volume
 
         return [self._graph.sample(list(map(cloned, p.tensors))) for p in sorted(self.probes, key=merit, reverse=True)]
-
-
-def _widen(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.float() if tensor.dtype in _HALF else tensor

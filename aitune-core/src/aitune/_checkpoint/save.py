@@ -19,6 +19,7 @@ from aitune._checkpoint.folder import locked, publish, staging, tidy, unpacked_p
 from aitune._checkpoint.storage import LocalTorchStorage, Location, place_to_save
 from aitune._checkpoint.weights import named_parts, save_weights
 from aitune._runtime.find import required_wrappers
+from aitune._runtime.follow import follow
 from aitune._runtime.plan import Plan
 from aitune._runtime.schema import save_plan
 from aitune._runtime.stats import CHANGED
@@ -108,12 +109,18 @@ def _write_wrapper(wrapped: WrapperState, folder: Path) -> dict[str, Any]:
         graphs.append({"spec": spec, **save_plan(plan, folder / str(len(graphs)))})
         device = device or max((t.device for t in plan.spec.input_spec.tensors), key=lambda d: d.type != "cpu")
     structure = structure_key(wrapped.module, volatile)
-    return {"name": wrapped.name, "device": str(device or "cpu"), "structure": structure, "graphs": graphs}
+    saved = {"name": wrapped.name, "device": str(device or "cpu"), "structure": structure, "graphs": graphs}
+    if wrapped.approximated:
+        approximation = wrapped.approximated.approximation
+        if wrapped.approximated.holds():
+            return {**saved, "approximation": [approximation.approximation_id, approximation.save_state()]}
+        logger.warning(printable(f"{wrapped.name} is saved without {approximation.describe()}, since {CHANGED}."))
+    return saved
 
 
 def _retire_stale(name: str, plan: Plan) -> None:
     for variant, code in plan.live_variants().items():
-        if code.watch and (change := code.watch.change()):
+        if code.watch and (change := follow(variant, code, code.watch.change())):
             if not change.lasting:
                 raise CheckpointError(
                     f"{name} no longer matches its tuned code: {change.what}. Undo that, or tune again."

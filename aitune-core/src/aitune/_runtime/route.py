@@ -97,6 +97,7 @@ class Route:
             stats.note(fallback)
             return result
         stats.tuned += 1
+        code = runner.variant.code or code  # it is new if the module's weights were replaced
         if grad_mode and code.watch:
             rerun = functools.partial(self._module.forward, *args, **kwargs)
             return with_backward(result, code.watch.parameters, tensors, rerun, self._autocast)

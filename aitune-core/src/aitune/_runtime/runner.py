@@ -19,6 +19,7 @@ from aitune._base.text import summary
 from aitune._base.torch_private import set_grad_enabled
 from aitune._runtime.audit import AuditSchedule
 from aitune._runtime.finite import Totals
+from aitune._runtime.follow import follow
 from aitune._runtime.graph_checks import GraphChecks
 from aitune._runtime.plan import Code, Variant
 from aitune._runtime.stats import CHANGED, DRIFTED, FAILED, MISMATCH, NON_FINITE, REFUSED, CallStats, Fallback
@@ -85,6 +86,8 @@ class GuardedRunner:
         if code is None or code.watch is None:
             return None
         change = code.watch.change(replayed)
+        if change is not None and (change := follow(self.variant, code, change)) is None:
+            return self.scan()  # of its new code
         self._saw_change = change is not None
         if change is not None:
             if change.lasting:
@@ -101,8 +104,10 @@ class GuardedRunner:
         code = self.variant.code
         if code is None:
             return self._module.forward(*args, **kwargs), Fallback(self.variant.why_retired)
-        if scanning and (self.state is not _TRUSTED or self._saw_change) and (change := self.scan()):
-            return self._module.forward(*args, **kwargs), change
+        if scanning and (self.state is not _TRUSTED or self._saw_change):
+            if change := self.scan():
+                return self._module.forward(*args, **kwargs), change
+            code = self.variant.code or code  # the scan may have given it new code
         state = self.state
         if state is _TRUSTED:
             return self._run_tuned(code, tensors, args, kwargs, scanning, guarded=scanning)
@@ -143,7 +148,7 @@ class GuardedRunner:
             return self.recover(error, args, kwargs)
         if change:
             return self._module.forward(*args, **kwargs), change
-        if scanning and self.state is State.UNCHECKED:
+        if scanning and (self.state is State.UNCHECKED or self.variant.code is not code):
             return self.run(tensors, args, kwargs)
         if not looks_finite:
             return self._after_overflow(result, args, kwargs)

@@ -68,6 +68,11 @@ class Watch:
         self._values, self._edited_values = self.witness.original, b""
         self._hooks, self._lock = self._current_hooks(), threading.RLock()
 
+    @property
+    def module(self) -> torch.nn.Module:
+        module: torch.nn.Module = self._parts[""]
+        return module
+
     def _nested_tensors(self) -> list[torch.Tensor]:
         """Those in the module's tuples, lists, dicts and settings objects."""
         items = [item for _, kind, live in self._tables if kind == _NESTED for item in values_of(live)]

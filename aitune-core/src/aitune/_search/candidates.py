@@ -53,6 +53,16 @@ def collect_offers(target: Target) -> Offers:
     return Offers(sorted(candidates, key=lambda candidate: -candidate.priority), declined)
 
 
+def _recipe_of(candidate: Candidate) -> Recipe:
+    return recipe_of(
+        candidate.backend,
+        group=candidate.group,
+        min_seconds=candidate.min_seconds,
+        fallback_for=candidate.fallback_for,
+        builds_alone=candidate.builds_alone,
+    )
+
+
 def recipes_for(
     task: Task, config: SearchConfig, backends: Sequence[Backend] | None
 ) -> tuple[list[Recipe], list[Trial]]:
@@ -62,6 +72,6 @@ def recipes_for(
         recipes = [recipe_of(backend, named=True) for backend in named]
     else:
         offers = collect_offers(Target(task.module, task.spec, task.device, config.tolerance_for(None).limit))
-        recipes = [recipe_of(c.backend, group=c.group, min_seconds=c.min_seconds) for c in offers.candidates]
+        recipes = list(map(_recipe_of, offers.candidates))
         declined = offers.declined
     return list(map(config.rewrite, recipes)) if config.rewrite else recipes, declined

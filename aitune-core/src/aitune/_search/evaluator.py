@@ -62,7 +62,14 @@ class Evaluator:
         if tolerance is not None:
             # A tolerance or a metric that the user gave means what it says.
             is_default = self.config.tolerance is None and tolerance.metric is None
-            check = _judge(_answers(task, backend), tolerance, task.reference.noise if is_default else 0.0)
+            answers, why_no_fp32 = _answers(task, backend), task.reference.why_no_fp32
+            try:
+                check = _judge(answers, tolerance, task.reference.noise if is_default else 0.0)
+            except CorrectnessCheckError as error:
+                if not (is_default and why_no_fp32):
+                    raise
+                cause = f"no allowance for eager's own rounding, since it did not run in fp32: {why_no_fp32}"
+                raise CorrectnessCheckError(f"{error}, with {cause}", error.error) from None
             if not backend.transparent:
                 _check_edge_values(task, backend, check)
                 check = attrs.evolve(check, trace=task.reference.trace, needs_no_grad=task.reference.needs_no_grad)
@@ -130,8 +137,11 @@ def _judge(answers: Answers, tolerance: Tolerance, noise: float) -> CheckResult:
     """`noise` is the error of a half-precision eager against fp32. A candidate may be twice that far from fp32."""
     worst = max((tolerance.error(probe.expected, answer) for probe, answer in answers), key=_nan_is_worst)
     if noise and not worst <= tolerance.limit:
-        against_fp32 = max(tensor_error(probe.exact, answer) for probe, answer in answers)
-        Tolerance(max(tolerance.limit, 2 * noise)).accept(against_fp32)
+        for probe, answer in answers:
+            if probe.exact is None:  # held to what serving is
+                Tolerance(max(tolerance.limit, 3 * noise)).check(probe.expected, answer)
+            else:
+                Tolerance(max(tolerance.limit, 2 * noise)).accept(tensor_error(probe.exact, answer))
     else:
         tolerance.accept(worst)
     # While serving there is no fp32 run: twice the noise from it, plus eager's own.

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from aitune._backend.backend import Backend
-from aitune._backend.job import Outcome
+from aitune._backend.job import Job, Outcome
 from aitune._backend.job_pool import JobPool, capacity
 from aitune._backend.recipe import Recipe
 from aitune._backend.sharing import sharing_copies
@@ -27,7 +27,7 @@ _WAIT_FOR_OTHERS = 0.5
 
 Upcoming = tuple["Search", Callable[[], Sequence[Recipe]]]
 """A search whose turn is still to come, and a way to get its recipes."""
-_Started = list[tuple["Search", Recipe, Future[Outcome]]]
+_Started = list[tuple["Search", Recipe, Job, Future[Outcome]]]
 
 
 def benchmark_all(search: Search, backends: Sequence[Backend] | None) -> dict[int, Recipe]:
@@ -77,11 +77,12 @@ def run_compile_jobs(search: Search, recipe: Recipe, rivals: Sequence[Recipe] | 
             if not (own := _start(pool, search, recipe)):
                 return
             if rivals is not None:
-                own += _start_due(pool, search, rivals, lambda: pool.unfinished < 2 * capacity())
+                if not recipe.builds_alone:
+                    own += _start_due(pool, search, rivals, lambda: pool.unfinished < 2 * capacity())
                 for later, recipes in search.upcoming:
                     if spare_cores():
                         others += _start_due(pool, later, recipes(), spare_cores)
-        names = dict.fromkeys(search.progress[started].trial.candidate for _, started, _ in own)
+        names = dict.fromkeys(search.progress[started].trial.candidate for _, started, *_ in own)
         with phase("compile", task.name, task.spec.name, "; ".join(names)):
             _finish(pool, own)
             _finish(pool, others, time.monotonic() + _WAIT_FOR_OTHERS * config.seconds_left())
@@ -89,7 +90,7 @@ def run_compile_jobs(search: Search, recipe: Recipe, rivals: Sequence[Recipe] | 
 
 def _start(pool: JobPool, search: Search, recipe: Recipe) -> _Started:
     with inference(search.task.spec.autocast):
-        return [(search, recipe, pool.start(job)) for job in search.prepare(recipe)]
+        return [(search, recipe, job, pool.start(job)) for job in search.prepare(recipe)]
 
 
 def _start_due(pool: JobPool, search: Search, recipes: Sequence[Recipe], has_room: Callable[[], bool]) -> _Started:
@@ -107,21 +108,29 @@ def _start_due(pool: JobPool, search: Search, recipes: Sequence[Recipe], has_roo
             and not _why_pruned(search, recipe, earlier)
         ):
             started += _start(pool, search, recipe)
+        if recipe.builds_alone and search.progress[recipe].stage is Stage.PREPARED:
+            break
     return started
 
 
 def _finish(pool: JobPool, started: _Started, deadline: float = math.inf) -> None:
     outcomes = pool.outcomes([future for *_, future in started], deadline)
-    for (search, recipe, _), outcome in zip(started, outcomes, strict=True):
+    succeeded = {recipe for (_, recipe, *_), outcome in zip(started, outcomes, strict=True) if not outcome.error}
+    for (search, recipe, job, _), outcome in zip(started, outcomes, strict=True):
         progress = search.progress[recipe]
         seconds = progress.trial.seconds
         search.update(recipe, seconds={**seconds, "compile": seconds.get("compile", 0.0) + outcome.seconds})
-        if outcome.error and progress.stage is not Stage.ENDED:
+        if not outcome.error or progress.stage is Stage.ENDED:
+            continue
+        is_late = isinstance(outcome.error, TimeoutError)
+        if not job.optional or (is_late and recipe not in succeeded):
             search.fail(recipe, outcome.error)
+        elif is_late:
+            search.needed_s = max(search.needed_s, outcome.seconds, 1.0)  # so that the plan is not cached as final
 
 
 def _same_group(recipe: Recipe, others: Sequence[Recipe]) -> list[Recipe]:
-    return [other for other in others if recipe.group and other.group == recipe.group]
+    return [other for other in others if other.group and other.group in (recipe.group, recipe.fallback_for)]
 
 
 def _why_pruned(search: Search, recipe: Recipe, earlier: Sequence[Recipe]) -> str:

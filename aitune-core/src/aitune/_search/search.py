@@ -34,7 +34,7 @@ from aitune._search.candidates import recipes_for
 from aitune._search.config import SearchConfig
 from aitune._search.evaluator import Evaluator, Measurement
 from aitune._search.load import LoadMeter
-from aitune._search.memory import MemoryMeter
+from aitune._search.memory import MemoryMeter, why_no_room
 from aitune._search.phases import held_to, time_limit
 from aitune._search.progress import Progress, Stage, status_after
 from aitune._search.ranking import beats_eager, overtakes, rescale
@@ -175,11 +175,19 @@ class Search:
             self.fail(recipe, BackendUnavailableError(reason))
         elif not backend.runs_module and (child := hooked_child(task.module)):
             self.fail(recipe, BackendUnavailableError(f"it would not run the forward hook on {child!r}"))
+        elif reason := self._why_no_room(backend):
+            self.fail(recipe, BackendUnavailableError(reason))
         elif type(backend).compile_jobs is not Backend.compile_jobs:
             with self._phase(recipe, "prepare"):
                 module, data = module_for(backend, task.module), task.reference.samples()
                 jobs = backend.compile_jobs(module, task.spec, data, task.device, progress.folder)
         return jobs
+
+    def _why_no_room(self, backend: Backend) -> str | None:
+        module = self.task.module
+        built = [progress.backend for progress in self.progress.values() if progress.variant and progress.backend]
+        releasable = sum(other.copied_bytes(module) for other in built)
+        return why_no_room(backend.copied_bytes(module), self.task.device, releasable)
 
     def build(self, recipe: Recipe) -> Variant | None:
         """Build and verify a prepared recipe."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from aitune._base.torch_private import BUFFERS, PARAMETERS
 
@@ -48,6 +49,10 @@ def distinct(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 def tensors_of(module: torch.nn.Module) -> list[torch.Tensor]:
     return distinct(ref.tensor for ref in tensor_refs(module.named_modules()))
+
+
+def weight_bytes(module: torch.nn.Module) -> int:
+    return sum(weight.nbytes for weight in module.parameters() if not is_lazy(weight))
 
 
 def tensor_digest(tensor: torch.Tensor) -> str:

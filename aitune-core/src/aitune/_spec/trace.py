@@ -29,6 +29,7 @@ class Tracer(BoundsChecker):
     def __init__(self, module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self.digest, self._count = hashlib.sha256(), 0
+        self.read_other_tensors = False  # than the inputs, the module's own, and literals such as `torch.tensor(2)`
         self._origins = WeakIdKeyDictionary()  # by storage, which views and `.data` share
         for ref in tensor_refs(module.named_modules()):
             self._origins.setdefault(_storage(ref.tensor), ref.path)
@@ -36,7 +37,10 @@ class Tracer(BoundsChecker):
             self._origins.setdefault(_storage(tensor), f"input {index}")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        had_read = self.read_other_tensors
         self.note(str(func), args, list((kwargs or {}).items()))
+        if func is torch.ops.aten.lift_fresh.default:
+            self.read_other_tensors = had_read
         result = super().__torch_dispatch__(func, types, args, kwargs)
         self._count += 1
         for index, part in enumerate(result if isinstance(result, (list, tuple)) else [result]):
@@ -51,6 +55,7 @@ class Tracer(BoundsChecker):
         if isinstance(value, torch.Tensor):
             if (storage := _storage(value)) is value:
                 return self._origins.get(value) or type(value).__name__
+            self.read_other_tensors |= storage not in self._origins
             return (self._origins.get(storage) or tensor_digest(value)), value.storage_offset(), value.stride()
         if isinstance(value, (list, tuple)):
             return list(map(self._describe, value))

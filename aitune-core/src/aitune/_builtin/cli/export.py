@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from aitune._base.text import slug
+from aitune._builtin.blockwise.backend import Blockwise
 from aitune._builtin.cli.checkpoints import location_of
 from aitune._builtin.cli.text import say
 from aitune._builtin.shared_weights.backend import SharedCode
@@ -97,6 +98,8 @@ def _why_not(source: Path, variant: SavedVariant) -> str | None:
     stack = [variant.backend]
     while inner := stack[-1]["state"].get("inner"):
         stack.append(inner)
+    if any(backend["id"] == Blockwise.backend_id for backend in stack):
+        return "it compiles only the model's blocks, and runs the model's own Python between them"
     if any(backend["id"] == SharedCode.backend_id for backend in stack) or (source / _WEIGHTS_LEFT_OUT).exists():
         return "its code takes the model's weights as inputs"
     return None

@@ -39,7 +39,7 @@ def graph_break(module: torch.nn.Module, recording: Recording) -> str | None:
             # Dynamo limits compilations by code object, and would count those of other modules.
             own = types.FunctionType(entry.__code__.replace(), entry.__globals__, closure=entry.__closure__)
             with preserved_randomness(), preserved_state([module], attributes=True), diverted():
-                arguments = list(signature.arguments(map_tensors(cloned, call.leaves)).items())
+                arguments = list(signature.arguments(map_tensors(cloned, call.on_device().leaves)).items())
                 args, kwargs = dict(arguments[: signature.positional]).values(), dict(arguments[signature.positional :])
                 try:
                     with inference(signature.autocast):

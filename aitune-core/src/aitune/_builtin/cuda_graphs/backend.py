@@ -25,6 +25,7 @@ from aitune._base.threads import CaptureTurns, replay
 from aitune._base.torch_private import borrowed, raw_stream
 from aitune._builtin.cuda_graphs.cache import CudaGraphCache
 from aitune._builtin.cuda_graphs.padding import Padding, fill_corner, learn_padding, zero_padded
+from aitune._runtime.follow import FollowsChanges
 from aitune._runtime.graph_checks import GraphChecks, ReplaysGraphs
 from aitune._runtime.witness import Witness
 from aitune._spec.graph import GraphSpec, Sample, Shapes, resized
@@ -44,7 +45,7 @@ _WARMING_SECONDS = 2.0
 Capture = tuple[torch.cuda.CUDAGraph, Any]
 
 
-class CudaGraphs(FlatBackend, ReplaysGraphs):
+class CudaGraphs(FlatBackend, ReplaysGraphs, FollowsChanges):
     """`backend`, replayed from a CUDA graph for each shape, which spares the host its kernel launches.
 
     Unless replay is `required`, a backend that cannot be captured is built bare. A shape with no graph is
@@ -103,6 +104,20 @@ class CudaGraphs(FlatBackend, ReplaysGraphs):
         self._stream_handle = self._stream.cuda_stream
         self._turns = CaptureTurns()
 
+    @property
+    def can_follow(self) -> bool:
+        return isinstance(self.backend, FollowsChanges) and self.backend.can_follow
+
+    def rebound(self, module: torch.nn.Module) -> Backend | None:
+        """Its graphs hold the addresses of the old weights, so each is captured again when it is next used."""
+        inner = self.backend.rebound(module) if isinstance(self.backend, FollowsChanges) else None
+        if inner is None:
+            return None
+        twin = CudaGraphs(inner, self.required)
+        twin._activate(self.graph_spec)
+        twin._turns = self._turns  # the threads that were started since are still not known to be idle
+        return twin
+
     def _start_afresh(self) -> None:
         self._captures = CudaGraphCache(self._device)
         self._buffers: dict[tuple[int, int], torch.Tensor] = {}
@@ -138,7 +153,8 @@ class CudaGraphs(FlatBackend, ReplaysGraphs):
     def warm_up(self, samples: Sequence[Sequence[torch.Tensor]]) -> None:
         """Capture the shapes that calls are padded to, up to those that keep the GPU busy without a graph."""
         # Only an export's conditions say that a padded call takes the same branches.
-        if not (self.ahead_of_time and self.guards_shapes and self.graph_spec.axes and self._turns.is_alone()):
+        is_exported = self.ahead_of_time and self.guards_shapes and not recipe_of(self.backend).backend.calls_forward
+        if not (is_exported and self.graph_spec.axes and self._turns.is_alone()):
             return
         padding = learn_padding(self.graph_spec, self._direct, self.accepts_shapes, samples)
         ladder = list(filter(self.accepts_shapes, padding.ladder(self.graph_spec)))
@@ -274,6 +290,9 @@ class CudaGraphs(FlatBackend, ReplaysGraphs):
 
     def accepts_shapes(self, shapes: Shapes) -> bool:
         return self.backend.accepts_shapes(shapes)
+
+    def copied_bytes(self, module: torch.nn.Module) -> int:
+        return self.backend.copied_bytes(module)
 
     def describe(self) -> str:
         return f"{self.backend.describe()} + CUDA graphs"

@@ -9,64 +9,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import attrs
 import torch
 
 from aitune._backend.backend import Backend, FlatBackend, Requirements
 from aitune._backend.compiled import CompiledBackend
-from aitune._backend.flat import FlatModule
 from aitune._backend.job import Job
 from aitune._backend.recipe import Recipe, recipe_of
 from aitune._backend.registry import load_backend, runner_of, save_backend
 from aitune._builtin.eager import TorchEagerBackend
 from aitune._builtin.precision import ChannelsLast, Precision
-from aitune._spec.graph import GraphSpec, Sample, Shapes, TensorSpec, ValueSpec, shapes_of
-from aitune._spec.tensors import converted_copy, tensor_refs, tensors_of
-from aitune._spec.tree import TENSOR, Tree
-
-ParameterRef = tuple[int, str, str, int]
-"""Where a weight sits: the submodule's number, the table and the name there, and the weight's own number."""
-
-
-def parameter_refs(module: torch.nn.Module) -> list[ParameterRef]:
-    parts = {id(part): number for number, part in enumerate(module.modules())}
-    weights = {id(weight): number for number, weight in enumerate(tensors_of(module))}
-    return [(parts[id(r.owner)], r.table, r.name, weights[id(r.tensor)]) for r in tensor_refs(module.named_modules())]
-
-
-class _Weightless(torch.nn.Module):
-    """A copy of a module that takes the weights after the graph's tensors."""
-
-    def __init__(self, module: torch.nn.Module, graph: GraphSpec) -> None:
-        super().__init__()
-        self.flat = FlatModule(converted_copy(module, lambda tensor: tensor), graph)
-        self.training, self._inputs = module.training, len(graph.input_spec.tensors)
-        self._refs = parameter_refs(self.flat.module)
-        self._set_weights(None)
-
-    def _set_weights(self, weights: Sequence[torch.Tensor] | None) -> None:
-        parts = list(self.flat.module.modules())
-        for index, table, name, number in self._refs:
-            getattr(parts[index], table)[name] = None if weights is None else weights[number]
-
-    def forward(self, *tensors: torch.Tensor) -> Any:
-        self._set_weights(tensors[self._inputs :])
-        try:
-            return self.flat.forward(*tensors[: self._inputs])
-        finally:
-            self._set_weights(None)
-
-
-def _with_weights(graph: GraphSpec, weights: Sequence[torch.Tensor]) -> GraphSpec:
-    flat = graph.flat()
-    given = flat.input_spec.tensors
-    names = tuple(f"tensors[{index}]" for index in range(len(given) + len(weights)))
-    added = [
-        TensorSpec((name,), weight.dtype, weight.device, tuple(weight.shape))
-        for name, weight in zip(names[len(given) :], weights, strict=True)
-    ]
-    inputs = ValueSpec(Tree("dict", dict, names, (TENSOR,) * len(names)), (*given, *added))
-    return attrs.evolve(flat, input_spec=inputs, positional=len(names))
+from aitune._builtin.shared_weights.weightless import Weightless, parameter_refs, with_weights
+from aitune._spec.graph import GraphSpec, Sample, Shapes, shapes_of
+from aitune._spec.tensors import tensors_of
 
 
 class _Code:
@@ -104,7 +58,7 @@ class SharedCode(FlatBackend):
     ) -> tuple[torch.nn.Module, GraphSpec, list[Sample]]:
         weights = [weight.detach().contiguous() for weight in tensors_of(module)]
         samples: list[Sample] = [((*graph.tensors(sample), *weights), {}) for sample in data]
-        return _Weightless(module, graph), _with_weights(graph, weights), samples
+        return Weightless(module, graph, parameter_refs(module)), with_weights(graph, weights), samples
 
     def compile_jobs(
         self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
@@ -170,7 +124,7 @@ def _only_casts(recipe: Recipe) -> bool:
 def with_shared_code(recipe: Recipe, device: torch.device) -> Recipe:
     """`recipe` with its compiler made shareable. Precision and replay stay outside, since each block has its own."""
     backend = recipe.backend
-    compiles = isinstance(backend, CompiledBackend) or backend.calls_forward
+    compiles = isinstance(backend, CompiledBackend) or (backend.calls_forward and not backend.ahead_of_time)
     # A wider tolerance marks a backend that quantises, and so needs the weights as they are.
     if compiles and _only_casts(recipe) and backend.default_tolerance is None and not backend.why_unavailable(device):
         return recipe.changed(shared_code=SharedCode)

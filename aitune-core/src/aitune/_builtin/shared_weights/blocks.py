@@ -9,7 +9,8 @@ import attrs
 import torch
 
 from aitune._base.events import Event, announced, emit
-from aitune._builtin.shared_weights.backend import parameter_refs, reusing, with_shared_code
+from aitune._builtin.shared_weights.backend import reusing, with_shared_code
+from aitune._builtin.shared_weights.weightless import parameter_refs
 from aitune._cache.fingerprint import digest
 from aitune._capture.task import Task
 from aitune._runtime.plan import Plan

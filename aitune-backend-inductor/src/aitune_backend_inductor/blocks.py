@@ -1,0 +1,121 @@
+"""AOTInductor as the compiler of a model's repeated blocks, and the choices that are measured for each on a GPU."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import attrs
+import torch
+
+from aitune.errors import BackendUnavailableError
+from aitune.plugin import (
+    Backend,
+    Blockwise,
+    Candidate,
+    CudaGraphs,
+    GraphSpec,
+    Job,
+    Sample,
+    Target,
+    Transformed,
+    decode_constant,
+    encode_constant,
+    export_graph,
+    precisions,
+)
+from aitune_backend_inductor.aot import GROUP, TorchInductorAotBackend
+from aitune_backend_inductor.rewrites.graph import HALF, aten
+
+# With fewer repeats, the whole model compiles about as fast, and to faster code.
+DEEP_REPEATS = 24
+_PRIORITY, _MIN_SECONDS = 90, 10
+_FUSABLE = {aten.gelu.default, aten.relu.default, aten.layer_norm.default, aten.rms_norm.default}
+
+
+class BlockCompiler(TorchInductorAotBackend):
+    """It makes only the rewrites that copy no weights. What it compiles is saved and loaded as its base class.
+
+    `attention` is "cudnn", "flash", or None for torch's choice. `fused` moves activations into the matmul before them,
+    and has a norm read each row once. A variant declines a block in which its own choice changes nothing.
+    """
+
+    backend_id = TorchInductorAotBackend.backend_id
+
+    def __init__(self, attention: str | None = None, fused: bool = False, is_variant: bool = False) -> None:
+        super().__init__(rewrites=("unmask", "linear_epilogues") if fused else ("unmask",))
+        self.attention, self.fused, self.is_variant = attention, fused, is_variant
+
+    def make_job(
+        self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
+    ) -> Job:
+        if self.is_variant:
+            used = {node.target for node in export_graph(module, graph_spec, data).program.graph.nodes}
+            if not used & (_FUSABLE if self.fused else {aten.scaled_dot_product_attention.default}):
+                raise BackendUnavailableError("the block has no operator that this variant changes")
+        job = super().make_job(module, graph_spec, data, device, cache_dir)
+        switches = decode_constant(job.options["switches"])
+        if self.attention == "cudnn":
+            switches["cudnn"] = True
+            if self.is_variant and not self.fused:  # where it cannot run, the math kernel does, and loses
+                switches |= {"flash": False, "mem_efficient": False, "math": True}
+        elif self.attention == "flash":
+            switches["cudnn"] = False
+        options = {**job.options, "switches": encode_constant(switches), "whole_rows": self.fused}
+        return attrs.evolve(job, options=options)
+
+    def describe(self) -> str:
+        choices = [f"{self.attention} attention"] if self.attention else []
+        if self.fused:
+            choices.append("fused norms and activations")
+        return f"TorchInductorAotBackend({', '.join(choices)})" if self.is_variant else "TorchInductorAotBackend"
+
+    @classmethod
+    def load_state(
+        cls,
+        state: dict[str, object],
+        folder: Path,
+        module: torch.nn.Module,
+        graph_spec: GraphSpec,
+        device: torch.device,
+    ) -> Backend:
+        return TorchInductorAotBackend.load_state(state, folder, module, graph_spec, device)
+
+
+def block_candidates(target: Target, large: bool) -> list[Candidate]:
+    """For a large model they replace Inductor's whole builds. For a deep one they come first, and may be beaten."""
+    repeats = Blockwise.count_repeats(target.module)
+    if not repeats or not (large or repeats[0] >= DEEP_REPEATS):
+        return []
+    stacks: list[Backend] = [_blockwise(target, is_half=_is_half(target))]
+    if target.graph_spec.output_spec is not None:
+        stacks[:0] = [Transformed(_blockwise(target, is_half=True), [lower]) for lower in precisions(target)]
+        if target.device.type == "cuda":
+            stacks = [CudaGraphs(stack, required=False) for stack in stacks]
+    group = GROUP if large else "inductor blocks"
+    return [
+        Candidate(stack, _PRIORITY - rank, group, _MIN_SECONDS, builds_alone=True) for rank, stack in enumerate(stacks)
+    ]
+
+
+def _is_half(target: Target) -> bool:
+    return bool(target.graph_spec.autocast) or any(weight.dtype in HALF for weight in target.module.parameters())
+
+
+def _blockwise(target: Target, is_half: bool) -> Blockwise:
+    if target.device.type != "cuda" or not is_half:
+        return Blockwise(BlockCompiler())
+    if not torch.backends.cuda.flash_sdp_enabled():  # type: ignore[no-untyped-call]
+        return Blockwise(BlockCompiler(), [BlockCompiler(fused=True, is_variant=True)])
+    kernels = ["flash"]
+    # cuDNN compiles its attention for each new shape, and text has a new length in most calls.
+    if torch.backends.cuda.cudnn_sdp_enabled() and not _takes_text(target.graph_spec):  # type: ignore[no-untyped-call]
+        is_hopper = torch.cuda.get_device_capability(target.device) >= (9, 0)
+        kernels = ["cudnn", "flash"] if is_hopper else ["flash", "cudnn"]
+    likeliest, *others = kernels
+    variants = [BlockCompiler(kernel, is_variant=True) for kernel in others]
+    return Blockwise(BlockCompiler(likeliest), [*variants, BlockCompiler(likeliest, fused=True, is_variant=True)])
+
+
+def _takes_text(graph: GraphSpec) -> bool:
+    lengths = {name for name, axis in graph.axes.items() if not axis.per_batch}
+    return any(not spec.dtype.is_floating_point and lengths & set(spec.shape) for spec in graph.input_spec.tensors)

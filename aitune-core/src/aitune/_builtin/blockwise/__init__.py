@@ -1,0 +1,1 @@
+"""Repeated blocks, compiled once each and run on the model's own weights."""

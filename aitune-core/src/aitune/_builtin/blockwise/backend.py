@@ -1,0 +1,193 @@
+"""`Blockwise`: a model's own Python around its compiled blocks."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from aitune._backend.backend import Backend, Requirements, Runner
+from aitune._backend.job import Job
+from aitune._backend.job_pool import run_jobs
+from aitune._backend.registry import load_backend, runner_of, save_backend
+from aitune._base.text import summary
+from aitune._builtin.blockwise.binding import Bindings, bound_copy
+from aitune._builtin.blockwise.build import KindBuild, KindCode
+from aitune._builtin.blockwise.find import find_blocks, structure_of
+from aitune._builtin.blockwise.kinds import Kind, Survey, survey
+from aitune._builtin.blockwise.signature import Signer
+from aitune._builtin.blockwise.weights import weights_of
+from aitune._builtin.shared_weights.weightless import with_weights
+from aitune._runtime.follow import FollowsChanges
+from aitune._spec.codec import decode_graph, encode_graph
+from aitune._spec.graph import GraphSpec, Sample
+from aitune.errors import BackendUnavailableError
+
+
+class Blockwise(Backend, FollowsChanges):
+    """Has `backend` compile one block of each kind, with its weights as inputs. The model is never exported.
+
+    Each of `variants` compiles every kind too, and replaces `backend` for the kinds on which it is faster.
+    """
+
+    backend_id = "aitune.blockwise"
+    runs_module = False
+    calls_forward = shares_weights = any_layout = True
+
+    def __init__(self, backend: Backend, variants: Sequence[Backend] = ()) -> None:
+        self.backend, self.variants = backend, list(variants)
+        self.ahead_of_time, self.guards_shapes = backend.ahead_of_time, backend.guards_shapes
+        self._builds: list[KindBuild] | None = None
+        self._notes: list[str] = []
+
+    @staticmethod
+    def count_repeats(module: torch.nn.Module) -> list[int]:
+        """How many blocks of each structure `module` has, the most first. Nothing is run to find out."""
+        return sorted(collections.Counter(map(structure_of, find_blocks(module).values())).values(), reverse=True)
+
+    def compile_jobs(
+        self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
+    ) -> list[Job]:
+        if reason := self.backend.why_unavailable(device):
+            raise BackendUnavailableError(reason)
+        found, builds, jobs = survey(module, graph_spec, data), [], []
+        for kind, samples in found.kinds.items():
+            build = KindBuild(kind, samples, kind.spec.input_spec.tensors[0].device)
+            try:
+                jobs.append(build.prepare(module, [self.backend, *self.variants], cache_dir))
+            except Exception as error:
+                traceback.print_exc()
+                found.leave_eager(kind.blocks, summary(error))
+            else:
+                builds.append(build)
+        if not builds:
+            raise BackendUnavailableError(_why_none(found))
+        self._builds, self._survey = builds, Survey(reasons=found.reasons)
+        # One job of each kind comes before any variant, in case time runs out.
+        return [*(job for own in jobs for job in own[:1]), *(job for own in jobs for job in own[1:])]
+
+    def build(
+        self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
+    ) -> Backend:
+        if self._builds is None:
+            run_jobs(self.compile_jobs(module, graph_spec, data, torch.device(device), Path(cache_dir).absolute()))
+        builds, self._builds = self._builds or [], None
+        bindings: Bindings = {}
+        errors = []
+        for build in builds:
+            try:
+                bindings[build.finish(module, graph_spec.batch_sizes[-1])] = build.kind.blocks
+            except Exception as error:
+                traceback.print_exc()
+                self._survey.leave_eager(build.kind.blocks, summary(error))
+                errors.append(error)
+        if not bindings:
+            raise errors[0]
+        self._notes = self._describe_build(bindings)
+        return self._bind(module, graph_spec, bindings)
+
+    def _describe_build(self, bindings: Bindings) -> list[str]:
+        served = {name for names in bindings.values() for name in names}
+        notes = [f"{_counted(len(served), 'block')} on {_counted(len(bindings), 'build')}"]
+        for code, names in bindings.items():
+            if code.backend.describe() != self.backend.describe():
+                notes.append(f"{_some(names)}: {code.backend.describe()}")
+        by_reason: dict[str, list[str]] = {}
+        for name, reason in self._survey.reasons.items():
+            by_reason.setdefault(reason, []).append(name)
+        return [*notes, *(f"eager for {_some(names)}: {reason}" for reason, names in by_reason.items())]
+
+    def _bind(self, module: torch.nn.Module, graph_spec: GraphSpec, bindings: Bindings) -> Blockwise:
+        self.graph_spec, self._bindings, self._copy = graph_spec, bindings, bound_copy(module, bindings)
+        return self
+
+    def rebound(self, module: torch.nn.Module) -> Backend | None:
+        """Each block keeps its code if it still has its kind's signature, and otherwise runs eager."""
+        parts = dict(module.named_modules())
+        blocks = {name: parts[name] for code in self._bindings for name in code.kind.blocks if name in parts}
+        bindings: Bindings = {code: _matching(code, blocks) for code in self._bindings}
+        if not any(bindings.values()):
+            return None
+        return copy.copy(self)._bind(module, self.graph_spec, bindings)  # noqa: SLF001 (an instance of this class)
+
+    def make_runner(self, graph_spec: GraphSpec) -> Runner:
+        return graph_spec.caller(self._copy.forward)
+
+    def infer(self, *args: Any, **kwargs: Any) -> Any:
+        return self._copy.forward(*args, **kwargs)
+
+    def describe(self) -> str:
+        return f"{self.backend.describe()} + block by block"
+
+    def report_notes(self) -> list[str]:
+        return self._notes
+
+    def save_state(self, folder: Path) -> dict[str, Any]:
+        served = [(code, names) for code, names in self._bindings.items() if names]
+        kinds = [
+            {
+                "spec": encode_graph(code.kind.spec),
+                "blocks": list(names),
+                "shapes": code.kind.shapes,
+                "layout": code.layout,
+                "backend": save_backend(code.backend, folder / str(number)),
+            }
+            for number, (code, names) in enumerate(served)
+        ]
+        return {"kinds": kinds}
+
+    @classmethod
+    def load_state(
+        cls, state: dict[str, Any], folder: Path, module: torch.nn.Module, graph_spec: GraphSpec, device: torch.device
+    ) -> Backend:
+        """The whole model's trace has shown that it is the saved one, or else its first calls are checked."""
+        blocks = {name: module.get_submodule(name) for saved in state["kinds"] for name in saved["blocks"]}
+        codes = [_load_code(saved, folder / str(number), blocks, device) for number, saved in enumerate(state["kinds"])]
+        return cls(codes[0].backend)._bind(module, graph_spec, {code: code.kind.blocks for code in codes})
+
+    def host_requirements(self) -> Requirements:
+        return next(iter(self._bindings)).backend.host_requirements()
+
+
+def _load_code(
+    saved: dict[str, Any], folder: Path, blocks: dict[str, torch.nn.Module], device: torch.device
+) -> KindCode:
+    spec, shapes = decode_graph(saved["spec"], device.type, device), tuple(map(tuple, saved["shapes"]))
+    weights = weights_of(blocks[saved["blocks"][0]])
+    graph = with_weights(spec, weights.tensors)
+    backend = load_backend(saved["backend"], folder, weights.weightless(spec), graph, device)
+    # A signature holds only for the software that took it, so none is saved.
+    kind = Kind(spec, tuple(saved["blocks"]), shapes, Signer(spec, shapes, blocks.values()).sign(weights))
+    return KindCode(kind, saved["layout"], backend, runner_of(backend, graph))
+
+
+def _matching(code: KindCode, blocks: dict[str, torch.nn.Module]) -> list[str]:
+    kind, names = code.kind, []
+    signer = Signer(kind.spec, kind.shapes, blocks.values())
+    for name in kind.blocks:
+        with contextlib.suppress(Exception):  # the block is gone, or can no longer be compiled
+            weights = weights_of(blocks[name])
+            if weights.layout == code.layout and signer.sign(weights) == kind.signature:
+                names.append(name)
+    return names
+
+
+def _why_none(found: Survey) -> str:
+    if not found.reasons:
+        return "the module calls no repeated blocks"
+    name, reason = next(iter(found.reasons.items()))
+    return f"none of its blocks can be compiled apart; {name}: {reason}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _some(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"

@@ -1,0 +1,73 @@
+"""A copy of a model in which the blocks run compiled code. It holds the model's own tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from aitune._backend.backend import Backend, FlatBackend
+from aitune._backend.trace_copy import copy_for_tracing
+from aitune._builtin.blockwise.build import KindCode
+from aitune._builtin.blockwise.weights import weights_of
+from aitune._runtime.dispatcher import Dispatcher
+from aitune._runtime.plan import UNCHECKED, Plan, Variant, single_variant_plan
+from aitune._spec.graph import GraphSpec, Sample, Shapes, shapes_of
+from aitune.errors import BackendUnavailableError
+
+Bindings = dict[KindCode, Sequence[str]]
+"""The names of the blocks that each code serves."""
+
+
+class _BoundCode(FlatBackend):
+    """A kind's code with one block's weights."""
+
+    transparent = True  # it needs no watch of its own: the whole model has one
+
+    def __init__(self, code: KindCode, block: torch.nn.Module) -> None:
+        weights = weights_of(block)
+        if weights.layout != code.layout:
+            raise BackendUnavailableError("a block's weights differ in shape, dtype or layout from those of its code")
+        self.graph_spec, self._code, self._weights = code.kind.spec, code, weights.tensors
+
+    def build(
+        self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
+    ) -> Backend:
+        return self
+
+    def run_flat(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        with self._code.lock:
+            outputs: Sequence[torch.Tensor] = self._code.run([*tensors, *self._weights])
+        return outputs
+
+    def accepts_shapes(self, shapes: Shapes) -> bool:
+        return self._code.backend.accepts_shapes((*shapes, *shapes_of(self._weights)))
+
+    def describe(self) -> str:
+        return self._code.backend.describe()
+
+
+def bound_copy(module: torch.nn.Module, bindings: Bindings) -> torch.nn.Module:
+    """Each block gets a dispatcher, which runs it eager on any call that its code is not valid for."""
+    plans: dict[str, list[Plan]] = {}
+    for code, names in bindings.items():
+        for name in names:
+            block, spec = module.get_submodule(name), code.kind.spec
+            variant = Variant(_BoundCode(code, block), block, spec, UNCHECKED, ())
+            plans.setdefault(name, []).append(single_variant_plan(spec, variant))
+    copy = copy_for_tracing(module)
+    for name, own in plans.items():
+        dispatcher = Dispatcher(module.get_submodule(name), name, own, quiet=True)
+        vars(copy.get_submodule(name))["forward"] = _forward(dispatcher)
+    return copy
+
+
+def _forward(dispatcher: Dispatcher) -> Callable[..., Any]:
+    @functools.wraps(dispatcher.module.forward, updated=())  # models read their blocks' signatures
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return dispatcher.call(args, kwargs)
+
+    return forward

@@ -1,0 +1,68 @@
+"""Finding a model's repeated blocks by their structure."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Hashable, Iterable, Iterator
+
+import torch
+
+_LISTS = (torch.nn.ModuleList, torch.nn.Sequential)
+_NEVER_CALLED = (torch.nn.ModuleList, torch.nn.ModuleDict)
+# Outside a list, two or three modules alike are more often the parts of one block, such as its attentions.
+_FEWEST_LISTED, _FEWEST_NAMED = 2, 4
+
+
+def find_blocks(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """By name, the modules of each class that is repeated somewhere, but for those that hold repeated ones.
+
+    A U-Net's stages give way to the blocks in them, and a block counts even where its width is one of a kind.
+    """
+    stacks = {id(part): _repeated(part, _FEWEST_LISTED) for part in module.modules() if isinstance(part, _LISTS)}
+    classes = set().union(*stacks.values())
+    if not classes:
+        classes = set().union(*(_repeated(part, _FEWEST_NAMED) for part in module.modules()))
+    found: dict[int, tuple[str, torch.nn.Module]] = {}
+
+    def visit(prefix: str, parent: torch.nn.Module, is_listed: bool) -> None:
+        """`is_listed`: the parent is a block that is only a list, so its members are what gets called."""
+        for name, child in _composite(parent.named_children()):
+            path = f"{prefix}.{name}".lstrip(".")
+            is_block = is_listed or _class_of(child) in classes
+            if not is_block or any(stacks.get(id(part)) for part in child.modules()):
+                visit(path, child, False)
+            elif isinstance(child, _NEVER_CALLED):
+                visit(path, child, True)
+            else:
+                found.setdefault(id(child), (path, child))
+
+    visit("", module, False)
+    return dict(found.values())
+
+
+def structure_of(module: torch.nn.Module) -> Hashable:
+    """Equal for modules of the same classes, with parameters of the same shapes."""
+    shapes = tuple((weight.shape, weight.dtype) for weight in module.parameters())
+    return tuple(map(_class_of, module.modules())), shapes
+
+
+def _class_of(module: torch.nn.Module) -> type:
+    """A wrapper's class stands for its module's."""
+    return getattr(type(module), "_aitune_base", type(module))
+
+
+def _composite(children: Iterable[tuple[str, torch.nn.Module]]) -> Iterator[tuple[str, torch.nn.Module]]:
+    """Those with weights and with parts. A single layer is one kernel already."""
+    for name, child in children:
+        has_content = any(True for _ in child.children()) and any(True for _ in child.parameters())
+        if has_content and not isinstance(child, torch.jit.ScriptModule):
+            yield name, child
+
+
+def _repeated(parent: torch.nn.Module, fewest: int) -> set[type]:
+    children = [child for _, child in _composite(parent.named_children())]
+    if len(children) < fewest:
+        return set()
+    structures = list(map(structure_of, children))
+    counts = collections.Counter(structures)
+    return {_class_of(child) for child, key in zip(children, structures, strict=True) if counts[key] >= fewest}

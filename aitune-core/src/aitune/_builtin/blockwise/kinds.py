@@ -1,0 +1,156 @@
+"""Sorting a model's blocks into kinds, by the calls that they get and by what they compute."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from aitune._backend.trace_copy import copy_for_tracing
+from aitune._base.text import summary
+from aitune._builtin.blockwise.find import find_blocks, structure_of
+from aitune._builtin.blockwise.signature import Signer
+from aitune._builtin.blockwise.weights import weights_of
+from aitune._capture.edge_values import with_padded_masks
+from aitune._capture.learn import learn_tasks
+from aitune._capture.recording import Recording, SampleBudget
+from aitune._capture.task import Task
+from aitune._spec.calls import inference
+from aitune._spec.graph import GraphSpec, Sample, Shapes, cloned, shapes_of
+from aitune._spec.state import ModuleState
+from aitune._spec.tree import flatten
+
+# Each costs an export and a compile job. A U-Net has about a dozen.
+MAX_KINDS = 16
+
+
+@attrs.frozen(eq=False)
+class Kind:
+    """Blocks that compute the same on calls like `spec`. Their `signature` was taken at `shapes`."""
+
+    spec: GraphSpec
+    blocks: tuple[str, ...]
+    shapes: Shapes
+    signature: str
+
+
+@attrs.define
+class Survey:
+    """The kinds that are worth compiling, each with samples of its calls, and why other blocks stay eager."""
+
+    kinds: dict[Kind, list[Sample]] = attrs.Factory(dict)
+    reasons: dict[str, str] = attrs.Factory(dict)
+
+    def leave_eager(self, names: Sequence[str], reason: str) -> None:
+        self.reasons.update(dict.fromkeys(names, reason.rstrip(".")))
+
+
+@attrs.frozen
+class _Group:
+    """Blocks of one structure whose first calls were alike. Only the first block's calls are recorded."""
+
+    recording: Recording
+    names: list[str] = attrs.Factory(list)
+
+
+def survey(module: torch.nn.Module, graph: GraphSpec, data: Sequence[Sample]) -> Survey:
+    blocks, found = find_blocks(module), Survey()
+    groups, stateful = _record(module, blocks, graph, data) if blocks else ([], set())
+    found.leave_eager(sorted(stateful), "its attributes are set while the model runs")
+    for group in _most_repeated(groups, lambda group: group.names, found):
+        if names := [name for name in group.names if name not in stateful]:
+            for task in learn_tasks(blocks[names[0]], names[0], group.recording, {}, may_split=False):
+                _add_kinds(found, task, {name: blocks[name] for name in names}, list(blocks.values()))
+    kept = _most_repeated(list(found.kinds), lambda kind: kind.blocks, found)
+    found.kinds = {kind: found.kinds[kind] for kind in kept}
+    return found
+
+
+def _most_repeated(items: list[Any], names_of: Callable[[Any], Sequence[str]], found: Survey) -> list[Any]:
+    """All of a few, or of many the most repeated ones: where no two blocks agree, a whole build is cheaper."""
+    kept = sorted(items, key=lambda item: -len(names_of(item)))
+    if len(kept) > MAX_KINDS:
+        kept = [item for item in kept[:MAX_KINDS] if len(names_of(item)) > 1]
+    for item in items:
+        if not any(item is other for other in kept):
+            found.leave_eager(names_of(item), f"the model has more than {MAX_KINDS} kinds of block")
+    return kept
+
+
+def _record(
+    module: torch.nn.Module, blocks: dict[str, torch.nn.Module], graph: GraphSpec, data: Sequence[Sample]
+) -> tuple[list[_Group], set[str]]:
+    """Run a copy of the model. Also names the blocks whose attributes were set, by themselves or by the model."""
+    copy, budget = copy_for_tracing(module), SampleBudget()
+    groups: dict[Hashable, _Group] = {}
+    group_of: dict[str, _Group] = {}
+    states: dict[str, ModuleState] = {}
+    stateful: set[str] = set()
+    batch_size = 1
+
+    def record(name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if name not in group_of:
+            tensors, tree = flatten((args, kwargs))
+            key = structure_of(blocks[name]), tree, tuple((t.shape, t.dtype, t.device) for t in tensors)
+            group_of[name] = groups.setdefault(key, _Group(Recording(blocks[name], budget)))
+            group_of[name].names.append(name)
+        if name == group_of[name].names[0]:
+            group_of[name].recording.add(args, kwargs, batch_size)
+        if states[name].written():
+            stateful.add(name)
+        return forward(*args, **kwargs)
+
+    for name in blocks:
+        block = copy.get_submodule(name)
+        vars(block)["forward"] = functools.partial(record, name, block.forward)
+        states[name] = ModuleState(block)
+    with inference(graph.autocast):
+        for tensors, is_made_up in _inputs(graph, data):
+            batch_size = graph.batch_size(shapes_of(tensors))
+            with contextlib.suppress(Exception) if is_made_up else contextlib.nullcontext():
+                graph.caller(copy.forward)(list(map(cloned, tensors)))
+    return list(groups.values()), stateful | {name for name, state in states.items() if state.written()}
+
+
+def _inputs(graph: GraphSpec, data: Sequence[Sample]) -> Iterator[tuple[list[torch.Tensor], bool]]:
+    """Models drop a mask that masks nothing, so blocks get another kind of call once a batch has padding."""
+    for sample in data:
+        tensors = graph.tensors(sample)
+        yield tensors, False
+        if padded := with_padded_masks(graph.input_spec.tensors, tensors):
+            yield padded, True
+
+
+def _add_kinds(
+    found: Survey, task: Task, members: dict[str, torch.nn.Module], blocks: Sequence[torch.nn.Module]
+) -> None:
+    spec, reason = task.spec, task.findings.skip_reason
+    if not reason and spec.output_spec is None:
+        reason = "its result is not a fixed structure of tensors"
+    if not reason and any(tensor.is_number for tensor in spec.input_spec.tensors):
+        reason = "it takes a number that changes from call to call"
+    if reason:
+        found.leave_eager(list(members), reason)
+        return
+    shapes = min((shapes_of(spec.tensors(sample)) for sample in task.samples), key=_ones_and_volume)
+    signer = Signer(spec, shapes, blocks)
+    alike: dict[str, list[str]] = {}
+    for name, block in members.items():
+        try:
+            signature = signer.sign(weights_of(block))
+        except Exception as error:
+            found.leave_eager([name], summary(error))
+        else:
+            alike.setdefault(signature, []).append(name)
+    for signature, names in alike.items():
+        found.kinds[Kind(spec, tuple(names), shapes, signature)] = task.samples
+
+
+def _ones_and_volume(shapes: Shapes) -> tuple[int, int]:
+    """The least is the cheapest call that takes no branch for a size of 1."""
+    return sum(shape.count(1) for shape in shapes), sum(map(math.prod, shapes))
