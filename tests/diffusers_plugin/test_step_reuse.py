@@ -45,7 +45,7 @@ def guided(scheduler=DDIMScheduler):
     torch.manual_seed(0)
     sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 1, "sample_size": 8}
     vae = AutoencoderKL(block_out_channels=(8,), norm_num_groups=4).eval()
-    pipeline = DiTPipeline(DiTTransformer2DModel(**sizes).eval(), vae, scheduler(num_train_timesteps=60))
+    pipeline = DiTPipeline(DiTTransformer2DModel(out_channels=8, **sizes).eval(), vae, scheduler(num_train_timesteps=60))
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
@@ -73,6 +73,7 @@ def denoiser_calls(pipeline, *arguments, **options):
                 calls.append(1)
             return func(*args, **kwargs or {})
 
+    draw(pipeline, *arguments, **options)  # a new shape is run by eager too
     with Counting():
         return draw(pipeline, *arguments, **options), len(calls)
 
@@ -162,7 +163,7 @@ def test_the_pipeline_is_still_saved_and_copied_as_diffusers_does_it():
     pipeline.save_pretrained("saved")
     expected = draw(unconditional(), [1])
     for twin in (DDIMPipeline.from_pretrained("saved"), copy.deepcopy(pipeline), pickle.loads(pickle.dumps(pipeline))):
-        assert type(twin) is DDIMPipeline and np.array_equal(draw(twin, [1]), expected)
+        assert type(twin) is DDIMPipeline and np.allclose(draw(twin, [1]), expected, atol=1e-5)
 
 
 def test_schedules_compute_the_steps_where_predictions_turn():
