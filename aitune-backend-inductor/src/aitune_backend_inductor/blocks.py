@@ -29,6 +29,8 @@ from aitune_backend_inductor.rewrites.graph import HALF, aten
 # With fewer repeats, the whole model compiles about as fast, and to faster code.
 DEEP_REPEATS = 24
 _PRIORITY, _MIN_SECONDS = 90, 10
+# With less of the model compiled than this, the time is better spent on a whole build.
+_MIN_SHARE = 0.5
 _FUSABLE = {aten.gelu.default, aten.relu.default, aten.layer_norm.default, aten.rms_norm.default}
 
 
@@ -82,11 +84,15 @@ class BlockCompiler(TorchInductorAotBackend):
 
 
 def block_candidates(target: Target, large: bool) -> list[Candidate]:
-    """For a large model they replace Inductor's whole builds. For a deep one they come first, and may be beaten."""
-    repeats = Blockwise.count_repeats(target.module)
-    if not repeats or not (large or repeats[0] >= DEEP_REPEATS):
+    """For a large model they replace Inductor's whole builds. For a deep one they come first, and may be beaten.
+
+    Beside a GPU, the whole builds of a model that is only deep run side by side, and their merged matmuls win.
+    """
+    if not large and target.device.type != "cpu":
         return []
-    stacks: list[Backend] = [_blockwise(target, is_half=_is_half(target))]
+    if Blockwise.count_repeats(target.module) < (2 if large else DEEP_REPEATS):
+        return []
+    stacks: list[Backend] = [_blockwise(target, _is_half(target))]
     if target.graph_spec.output_spec is not None:
         stacks[:0] = [Transformed(_blockwise(target, is_half=True), [lower]) for lower in precisions(target)]
         if target.device.type == "cuda":
@@ -102,10 +108,14 @@ def _is_half(target: Target) -> bool:
 
 
 def _blockwise(target: Target, is_half: bool) -> Blockwise:
-    if target.device.type != "cuda" or not is_half:
-        return Blockwise(BlockCompiler())
+    first, *variants = _gpu_compilers(target) if target.device.type == "cuda" and is_half else [BlockCompiler()]
+    return Blockwise(first, variants, min_share=_MIN_SHARE)
+
+
+def _gpu_compilers(target: Target) -> list[BlockCompiler]:
+    """The likeliest to be fastest, and then those that differ from it in one choice."""
     if not torch.backends.cuda.flash_sdp_enabled():  # type: ignore[no-untyped-call]
-        return Blockwise(BlockCompiler(), [BlockCompiler(fused=True, is_variant=True)])
+        return [BlockCompiler(), BlockCompiler(fused=True, is_variant=True)]
     kernels = ["flash"]
     # cuDNN compiles its attention for each new shape, and text has a new length in most calls.
     if torch.backends.cuda.cudnn_sdp_enabled() and not _takes_text(target.graph_spec):  # type: ignore[no-untyped-call]
@@ -113,7 +123,7 @@ def _blockwise(target: Target, is_half: bool) -> Blockwise:
         kernels = ["cudnn", "flash"] if is_hopper else ["flash", "cudnn"]
     likeliest, *others = kernels
     variants = [BlockCompiler(kernel, is_variant=True) for kernel in others]
-    return Blockwise(BlockCompiler(likeliest), [*variants, BlockCompiler(likeliest, fused=True, is_variant=True)])
+    return [BlockCompiler(likeliest), *variants, BlockCompiler(likeliest, fused=True, is_variant=True)]
 
 
 def _takes_text(graph: GraphSpec) -> bool:

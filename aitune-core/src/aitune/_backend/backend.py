@@ -39,8 +39,10 @@ class Candidate:
 
     Of the candidates in one `group`, the first that proves correct ends the group: the rest are fallbacks.
     One that is a `fallback_for` a group is skipped in the same way, but does not end that group.
-    One is skipped when less than `min_seconds` of the time budget is left. While one that `builds_alone` compiles,
-    no other candidate for its graph does, so that it is ready soon.
+    One is skipped when less than `min_seconds` of the time budget is left.
+
+    While one that `builds_alone` compiles, no other candidate for its graph does, so that it is ready soon. In return,
+    such candidates together get half of a long budget, and end their group only by beating eager.
     """
 
     backend: Backend

@@ -70,8 +70,8 @@ class JobPool:
 
     def start(self, job: Job) -> Future[Outcome]:
         needs, cancelled = _needs(job), threading.Event()
-        for device in needs:
-            make_room(torch.device(device))
+        for device, needed in needs.items():
+            make_room(torch.device(device), capacity() * needed)
         with self._changed:
             self._free.update({device: _free_bytes(device) for device in needs if device not in self._free})
         self._stack.enter_context(echo(job.log_file))  # here, where the console is not redirected to some log

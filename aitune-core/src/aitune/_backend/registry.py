@@ -17,6 +17,7 @@ from aitune._base.host import make_room
 from aitune._base.plugins import offered, plugin_manager
 from aitune._base.torch_private import COMPILED_CALL, HOOK_TABLES
 from aitune._spec.graph import GraphSpec, Sample
+from aitune._spec.tensors import weight_bytes
 from aitune.errors import CheckpointError
 
 
@@ -47,7 +48,7 @@ def module_for(backend: Backend | type[Backend], module: torch.nn.Module) -> tor
 def build_backend(
     backend: Backend, module: torch.nn.Module, graph: GraphSpec, data: list[Sample], device: torch.device, folder: Path
 ) -> Backend:
-    make_room(device)
+    make_room(device, backend.copied_bytes(module))
     built = plugin_manager().hook.aitune_build(
         backend=backend,
         module=module_for(backend, module),
@@ -80,7 +81,7 @@ def save_backend(backend: Backend, folder: Path) -> dict[str, Any]:
 def load_backend(
     saved: dict[str, Any], folder: Path, module: torch.nn.Module, graph: GraphSpec, device: torch.device
 ) -> Backend:
-    make_room(device)
+    make_room(device, weight_bytes(module))
     backend = plugin_manager().hook.aitune_load_backend(
         backend_id=saved["id"], state=saved["state"], folder=folder, module=module, graph_spec=graph, device=device
     )

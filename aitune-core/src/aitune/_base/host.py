@@ -19,7 +19,8 @@ from aitune._base import plugins
 
 # The features that compilers emit instructions for; the others differ between hosts without mattering.
 _INSTRUCTIONS = re.compile(r"s?sse.*|avx.*|amx.*|fma|f16c|bmi\d|popcnt|movbe|gfni|asimd.*|sve.*|bf16|i8mm")
-_LARGE_CACHE = 1 << 30
+# A cache that is this many times smaller than the GPU's spare memory is in nobody's way.
+_SMALL_CACHE = 4
 
 
 def checked_device(device: str | int | torch.device) -> torch.device:
@@ -121,12 +122,12 @@ def free_bytes(device: torch.device) -> int:
     return int(psutil.virtual_memory().available)
 
 
-def make_room(device: torch.device) -> None:
-    """Empty torch's cache if it holds much. A capture, a loaded package and a job cannot take memory from it.
+def make_room(device: torch.device, needed: int = 0) -> None:
+    """Empty torch's cache if memory is short. A capture, a loaded package and a job cannot take memory from it.
 
-    Emptying waits for the GPU, so a small cache stays.
+    Emptying waits for the GPU, so nothing is done while there is plenty of room beyond the `needed` bytes.
     """
-    if device.type == "cuda" and _cached_bytes(device) > min(_LARGE_CACHE, torch.cuda.mem_get_info(device)[0]):
+    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] - needed < _SMALL_CACHE * _cached_bytes(device):
         torch.cuda.empty_cache()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from aitune._backend.trace_copy import copy_for_tracing
 from aitune._spec.tensors import converted_copy, tensors_of
 
 HALF = (torch.float16, torch.bfloat16)
@@ -48,7 +49,8 @@ def fp32_forward(module: torch.nn.Module) -> Callable[..., Any]:
     """The `forward` of a copy of `module`, whose caches may fill with fp32 values. It takes inputs in fp32."""
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):  # no mode sees inside those
         return converted_copy(module, widened).forward
-    copy = converted_copy(module, lambda tensor: tensor)
+    # Under a mode, as under a tracer, `nn.TransformerEncoder` would not return eager's zeros for padding.
+    copy = copy_for_tracing(converted_copy(module, lambda tensor: tensor))
     mode = _WideWeights(copy)
 
     def forward(*args: Any, **kwargs: Any) -> Any:

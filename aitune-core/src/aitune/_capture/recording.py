@@ -13,6 +13,7 @@ import torch
 from aitune._base.config import config
 from aitune._spec.calls import Autocast, Binder, autocast_state
 from aitune._spec.graph import Shapes, cloned, shapes_of
+from aitune._spec.tensors import total_bytes
 from aitune._spec.tree import Path, Tree, builder, flatten
 
 # These bound the memory that a recording of any length holds.
@@ -77,7 +78,7 @@ class SampleBudget:
 
 
 def _bytes_of(leaves: Sequence[Any]) -> int:
-    return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, torch.Tensor))
+    return total_bytes(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:

@@ -71,24 +71,23 @@ def follow(variant: Variant, code: Code, change: Change | None) -> Change | None
     The new code starts a new epoch, so its first call in each class of shapes is compared with eager.
     """
     backend = code.backend
-    # Lossy code was judged on the weights that it had, and no call of it is compared.
     if not (change and code.watch and isinstance(backend, FollowsChanges) and backend.can_follow):
         return change
-    if variant.check.is_lossy:
+    if variant.check.is_lossy:  # it was judged on the weights that it had, and no call of it is compared
         return change
     module, attempts = code.watch.module, _attempts.setdefault(variant, _Attempts())
-    standing = Change(change.what)  # not lasting, since the next change may bring back a model that fits
+    postponed = Change(change.what)  # not lasting, so that a later call tries again
     with attempts.lock:
         if variant.code is not code:  # another thread was first
             return None
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            return standing
+            return postponed
         if attempts.refused and not attempts.refused.change() and not attempts.refused.epoch:
-            return standing
+            return change
         if reason := why_offloaded(module):
             return Change(reason, lasting=True)
         if hooked_child(module) or any(global_hook_tables()) or not attempts.take_turn():
-            return standing
+            return postponed
         try:
             fresh = _rebound(variant, backend, module)
         except Exception as error:
@@ -97,7 +96,7 @@ def follow(variant: Variant, code: Code, change: Change | None) -> Change | None
         attempts.last_s = max(time.monotonic() - attempts.last_at, 1e-3)
         if not (fresh and fresh.code and fresh.code.watch):
             attempts.refused = Watch(module, False, False, variant.volatile)
-            return standing
+            return change
         fresh.code.watch.epoch = code.watch.epoch + 1
         attempts.refused, variant.check, variant.code = None, fresh.check, fresh.code
     return None

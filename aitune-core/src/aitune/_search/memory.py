@@ -29,4 +29,4 @@ def why_no_room(needed: int, device: torch.device, releasable: int) -> str | Non
     free = free_bytes(device) + releasable
     if needed <= free:
         return None
-    return f"it needs {needed / 1e9:.3g} GB for copies of the weights, and {device} has {free / 1e9:.3g} GB free"
+    return f"it needs {needed / 1e9:,.1f} GB for copies of the weights, and {device} has {free / 1e9:,.1f} GB free"

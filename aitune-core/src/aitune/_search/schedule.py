@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 _RESERVE_S, _RESERVE_SHARE = 10.0, 0.1
 # Of the time that is left when a graph's own jobs end. The rest is for its fallbacks.
 _WAIT_FOR_OTHERS = 0.5
+# Candidates that build alone leave the others this share of the time, unless it would be too short to compile in.
+_LEFT_BY_ALONE, _LEAST_ALONE_S = 0.5, 120.0
 
 Upcoming = tuple["Search", Callable[[], Sequence[Recipe]]]
 """A search whose turn is still to come, and a way to get its recipes."""
@@ -67,6 +69,9 @@ def run_compile_jobs(search: Search, recipe: Recipe, rivals: Sequence[Recipe] | 
     """Prepare `recipe` and run its jobs. Meanwhile this process exports `rivals`, and then those of later graphs."""
     task, config = search.task, search.config
     deadline = config.deadline - min(_RESERVE_S, _RESERVE_SHARE * config.seconds_left())
+    if recipe.builds_alone:
+        allowed = max(_LEAST_ALONE_S, (1 - _LEFT_BY_ALONE) * config.seconds_left())
+        search.alone_deadline = min(search.alone_deadline, time.monotonic() + allowed)
     with JobPool(deadline, config.build_timeout_s) as pool:
 
         def spare_cores() -> bool:
@@ -84,7 +89,7 @@ def run_compile_jobs(search: Search, recipe: Recipe, rivals: Sequence[Recipe] | 
                         others += _start_due(pool, later, recipes(), spare_cores)
         names = dict.fromkeys(search.progress[started].trial.candidate for _, started, *_ in own)
         with phase("compile", task.name, task.spec.name, "; ".join(names)):
-            _finish(pool, own)
+            _finish(pool, own, search.alone_deadline if recipe.builds_alone else math.inf)
             _finish(pool, others, time.monotonic() + _WAIT_FOR_OTHERS * config.seconds_left())
 
 
@@ -137,7 +142,8 @@ def _why_pruned(search: Search, recipe: Recipe, earlier: Sequence[Recipe]) -> st
     """Why `recipe` is not worth a build, if it is not."""
     progress = search.progress
     for other in _same_group(recipe, earlier):
-        if progress[other].stage is Stage.CORRECT:
+        has_lost = other.builds_alone and not any(progress[other].beats_eager.values())
+        if progress[other].stage is Stage.CORRECT and not has_lost:
             return f"not needed, as a fallback for {progress[other].trial.candidate}"
     # It would round like one of its group that was inaccurate. If another candidate was correct at that
     # precision, the fault may be that one's own, so it takes two.
@@ -150,4 +156,6 @@ def _why_pruned(search: Search, recipe: Recipe, earlier: Sequence[Recipe]) -> st
 
 
 def _has_time(search: Search, recipe: Recipe) -> bool:
+    if recipe.builds_alone and search.alone_deadline - time.monotonic() <= recipe.min_seconds:
+        return False
     return search.config.seconds_left() > recipe.min_seconds

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
 import shutil
 import statistics
 import traceback
@@ -58,6 +59,7 @@ class Search:
         self.best: dict[int, Recipe] = {}  # by batch size, of those that are being compared
         self.upcoming: Sequence[Upcoming] = ()
         self.needed_s = 0.0  # the least that a candidate which the budget stopped would have taken
+        self.alone_deadline = math.inf  # for the candidates that build alone, set by the first of them
         self._declined: list[Trial] = []
         self._early: tuple[Sequence[Backend] | None, list[Recipe]] | None = None
         self._resources = contextlib.ExitStack()

@@ -51,8 +51,12 @@ def tensors_of(module: torch.nn.Module) -> list[torch.Tensor]:
     return distinct(ref.tensor for ref in tensor_refs(module.named_modules()))
 
 
+def total_bytes(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)  # a sparse one has no `nbytes`
+
+
 def weight_bytes(module: torch.nn.Module) -> int:
-    return sum(weight.nbytes for weight in module.parameters() if not is_lazy(weight))
+    return total_bytes(weight for weight in module.parameters() if not is_lazy(weight))
 
 
 def tensor_digest(tensor: torch.Tensor) -> str:

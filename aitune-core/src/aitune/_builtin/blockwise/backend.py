@@ -6,7 +6,7 @@ import collections
 import contextlib
 import copy
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from aitune._backend.registry import load_backend, runner_of, save_backend
 from aitune._base.text import summary
 from aitune._builtin.blockwise.binding import Bindings, bound_copy
 from aitune._builtin.blockwise.build import KindBuild, KindCode
-from aitune._builtin.blockwise.find import find_blocks, structure_of
+from aitune._builtin.blockwise.find import find_blocks, structure_of, weight_share
 from aitune._builtin.blockwise.kinds import Kind, Survey, survey
 from aitune._builtin.blockwise.signature import Signer
 from aitune._builtin.blockwise.weights import weights_of
@@ -34,22 +34,29 @@ class Blockwise(Backend, FollowsChanges):
     """Has `backend` compile one block of each kind, with its weights as inputs. The model is never exported.
 
     Each of `variants` compiles every kind too, and replaces `backend` for the kinds on which it is faster.
+    It declines a model whose compiled blocks would hold less than `min_share` of the weights, embeddings aside.
     """
 
     backend_id = "aitune.blockwise"
     runs_module = False
     calls_forward = shares_weights = any_layout = True
 
-    def __init__(self, backend: Backend, variants: Sequence[Backend] = ()) -> None:
-        self.backend, self.variants = backend, list(variants)
+    def __init__(self, backend: Backend, variants: Sequence[Backend] = (), *, min_share: float = 0.0) -> None:
+        for given in (backend, *variants):
+            if not isinstance(given, Backend):
+                raise TypeError(f"Blockwise takes backends, such as TorchInductorAotBackend(), not {given!r}.")
+        if not 0 <= min_share <= 1:
+            raise ValueError(f"min_share must be from 0 to 1, not {min_share!r}.")
+        self.backend, self.variants, self.min_share = backend, list(variants), min_share
+        self._description = f"{backend.describe()} + block by block"
         self.ahead_of_time, self.guards_shapes = backend.ahead_of_time, backend.guards_shapes
         self._builds: list[KindBuild] | None = None
         self._notes: list[str] = []
 
     @staticmethod
-    def count_repeats(module: torch.nn.Module) -> list[int]:
-        """How many blocks of each structure `module` has, the most first. Nothing is run to find out."""
-        return sorted(collections.Counter(map(structure_of, find_blocks(module).values())).values(), reverse=True)
+    def count_repeats(module: torch.nn.Module) -> int:
+        """How many blocks of its commonest structure `module` has. Nothing is run to find out."""
+        return max(collections.Counter(map(structure_of, find_blocks(module).values())).values(), default=0)
 
     def compile_jobs(
         self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
@@ -57,6 +64,7 @@ class Blockwise(Backend, FollowsChanges):
         if reason := self.backend.why_unavailable(device):
             raise BackendUnavailableError(reason)
         found, builds, jobs = survey(module, graph_spec, data), [], []
+        self._require_enough(module, found, found.kinds)
         for kind, samples in found.kinds.items():
             build = KindBuild(kind, samples, kind.spec.input_spec.tensors[0].device)
             try:
@@ -66,8 +74,7 @@ class Blockwise(Backend, FollowsChanges):
                 found.leave_eager(kind.blocks, summary(error))
             else:
                 builds.append(build)
-        if not builds:
-            raise BackendUnavailableError(_why_none(found))
+        self._require_enough(module, found, [build.kind for build in builds])
         self._builds, self._survey = builds, Survey(reasons=found.reasons)
         # One job of each kind comes before any variant, in case time runs out.
         return [*(job for own in jobs for job in own[:1]), *(job for own in jobs for job in own[1:])]
@@ -89,8 +96,19 @@ class Blockwise(Backend, FollowsChanges):
                 errors.append(error)
         if not bindings:
             raise errors[0]
+        self._require_enough(module, self._survey, [code.kind for code in bindings])
         self._notes = self._describe_build(bindings)
         return self._bind(module, graph_spec, bindings)
+
+    def _require_enough(self, module: torch.nn.Module, found: Survey, kinds: Iterable[Kind]) -> None:
+        names = {name for kind in kinds for name in kind.blocks}
+        cause = next((f"; {name}: {why}" for name, why in found.reasons.items() if name not in names), "")
+        if not names and not cause:
+            raise BackendUnavailableError("the module calls no repeated blocks")
+        if not names:
+            raise BackendUnavailableError(f"none of its blocks can be compiled apart{cause}")
+        if (share := weight_share(module, names)) < self.min_share:
+            raise BackendUnavailableError(f"the blocks that can be compiled hold {share:.0%} of its weights{cause}")
 
     def _describe_build(self, bindings: Bindings) -> list[str]:
         served = {name for names in bindings.values() for name in names}
@@ -123,7 +141,7 @@ class Blockwise(Backend, FollowsChanges):
         return self._copy.forward(*args, **kwargs)
 
     def describe(self) -> str:
-        return f"{self.backend.describe()} + block by block"
+        return self._description
 
     def report_notes(self) -> list[str]:
         return self._notes
@@ -140,49 +158,41 @@ class Blockwise(Backend, FollowsChanges):
             }
             for number, (code, names) in enumerate(served)
         ]
-        return {"kinds": kinds}
+        return {"kinds": kinds, "description": self._description}
 
     @classmethod
     def load_state(
         cls, state: dict[str, Any], folder: Path, module: torch.nn.Module, graph_spec: GraphSpec, device: torch.device
     ) -> Backend:
         """The whole model's trace has shown that it is the saved one, or else its first calls are checked."""
-        blocks = {name: module.get_submodule(name) for saved in state["kinds"] for name in saved["blocks"]}
-        codes = [_load_code(saved, folder / str(number), blocks, device) for number, saved in enumerate(state["kinds"])]
-        return cls(codes[0].backend)._bind(module, graph_spec, {code: code.kind.blocks for code in codes})
+        codes = [_load_code(saved, folder / str(number), module, device) for number, saved in enumerate(state["kinds"])]
+        self = cls(codes[0].backend)
+        self._description = str(state["description"])
+        return self._bind(module, graph_spec, {code: code.kind.blocks for code in codes})
 
     def host_requirements(self) -> Requirements:
         return next(iter(self._bindings)).backend.host_requirements()
 
 
-def _load_code(
-    saved: dict[str, Any], folder: Path, blocks: dict[str, torch.nn.Module], device: torch.device
-) -> KindCode:
+def _load_code(saved: dict[str, Any], folder: Path, module: torch.nn.Module, device: torch.device) -> KindCode:
     spec, shapes = decode_graph(saved["spec"], device.type, device), tuple(map(tuple, saved["shapes"]))
-    weights = weights_of(blocks[saved["blocks"][0]])
+    weights = weights_of(module.get_submodule(saved["blocks"][0]))
     graph = with_weights(spec, weights.tensors)
     backend = load_backend(saved["backend"], folder, weights.weightless(spec), graph, device)
     # A signature holds only for the software that took it, so none is saved.
-    kind = Kind(spec, tuple(saved["blocks"]), shapes, Signer(spec, shapes, blocks.values()).sign(weights))
+    kind = Kind(spec, tuple(saved["blocks"]), shapes, Signer(spec, shapes).sign(weights))
     return KindCode(kind, saved["layout"], backend, runner_of(backend, graph))
 
 
 def _matching(code: KindCode, blocks: dict[str, torch.nn.Module]) -> list[str]:
     kind, names = code.kind, []
-    signer = Signer(kind.spec, kind.shapes, blocks.values())
+    signer = Signer(kind.spec, kind.shapes)
     for name in kind.blocks:
         with contextlib.suppress(Exception):  # the block is gone, or can no longer be compiled
             weights = weights_of(blocks[name])
             if weights.layout == code.layout and signer.sign(weights) == kind.signature:
                 names.append(name)
     return names
-
-
-def _why_none(found: Survey) -> str:
-    if not found.reasons:
-        return "the module calls no repeated blocks"
-    name, reason = next(iter(found.reasons.items()))
-    return f"none of its blocks can be compiled apart; {name}: {reason}"
 
 
 def _counted(count: int, noun: str) -> str:

@@ -9,6 +9,7 @@ import torch
 
 _LISTS = (torch.nn.ModuleList, torch.nn.Sequential)
 _NEVER_CALLED = (torch.nn.ModuleList, torch.nn.ModuleDict)
+_TABLES = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 # Outside a list, two or three modules alike are more often the parts of one block, such as its attentions.
 _FEWEST_LISTED, _FEWEST_NAMED = 2, 4
 
@@ -44,6 +45,14 @@ def structure_of(module: torch.nn.Module) -> Hashable:
     """Equal for modules of the same classes, with parameters of the same shapes."""
     shapes = tuple((weight.shape, weight.dtype) for weight in module.parameters())
     return tuple(map(_class_of, module.modules())), shapes
+
+
+def weight_share(module: torch.nn.Module, blocks: Iterable[str]) -> float:
+    """The part of `module`'s weights that the named blocks hold. An embedding is only looked up, so it is left out."""
+    tables = {id(part.weight) for part in module.modules() if isinstance(part, _TABLES)}
+    inside = {id(weight) for name in blocks for weight in module.get_submodule(name).parameters()}
+    sizes = {id(weight): weight.numel() for weight in module.parameters() if id(weight) not in tables}
+    return sum(size for key, size in sizes.items() if key in inside) / max(1, sum(sizes.values()))
 
 
 def _class_of(module: torch.nn.Module) -> type:

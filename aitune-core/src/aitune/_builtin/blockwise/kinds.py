@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from aitune._capture.learn import learn_tasks
 from aitune._capture.recording import Recording, SampleBudget
 from aitune._capture.task import Task
 from aitune._spec.calls import inference
-from aitune._spec.graph import GraphSpec, Sample, Shapes, cloned, shapes_of
+from aitune._spec.graph import GraphSpec, Sample, Shapes, cloned, shapes_of, tracing_example
 from aitune._spec.state import ModuleState
 from aitune._spec.tree import flatten
 
@@ -65,7 +64,7 @@ def survey(module: torch.nn.Module, graph: GraphSpec, data: Sequence[Sample]) ->
     for group in _most_repeated(groups, lambda group: group.names, found):
         if names := [name for name in group.names if name not in stateful]:
             for task in learn_tasks(blocks[names[0]], names[0], group.recording, {}, may_split=False):
-                _add_kinds(found, task, {name: blocks[name] for name in names}, list(blocks.values()))
+                _add_kinds(found, task, {name: blocks[name] for name in names})
     kept = _most_repeated(list(found.kinds), lambda kind: kind.blocks, found)
     found.kinds = {kind: found.kinds[kind] for kind in kept}
     return found
@@ -126,19 +125,20 @@ def _inputs(graph: GraphSpec, data: Sequence[Sample]) -> Iterator[tuple[list[tor
             yield padded, True
 
 
-def _add_kinds(
-    found: Survey, task: Task, members: dict[str, torch.nn.Module], blocks: Sequence[torch.nn.Module]
-) -> None:
+def _add_kinds(found: Survey, task: Task, members: dict[str, torch.nn.Module]) -> None:
     spec, reason = task.spec, task.findings.skip_reason
     if not reason and spec.output_spec is None:
         reason = "its result is not a fixed structure of tensors"
     if not reason and any(tensor.is_number for tensor in spec.input_spec.tensors):
         reason = "it takes a number that changes from call to call"
+    if not reason and len({t.device for t in (*spec.input_spec.tensors, *task.module.parameters())}) > 1:
+        reason = "its inputs and weights are not all on one device"
     if reason:
         found.leave_eager(list(members), reason)
         return
-    shapes = min((shapes_of(spec.tensors(sample)) for sample in task.samples), key=_ones_and_volume)
-    signer = Signer(spec, shapes, blocks)
+    # Where the export is traced, since at other sizes a block may take a branch in which it differs.
+    shapes = shapes_of(tracing_example(spec, task.samples))
+    signer = Signer(spec, shapes)
     alike: dict[str, list[str]] = {}
     for name, block in members.items():
         try:
@@ -149,8 +149,3 @@ def _add_kinds(
             alike.setdefault(signature, []).append(name)
     for signature, names in alike.items():
         found.kinds[Kind(spec, tuple(names), shapes, signature)] = task.samples
-
-
-def _ones_and_volume(shapes: Shapes) -> tuple[int, int]:
-    """The least is the cheapest call that takes no branch for a size of 1."""
-    return sum(shape.count(1) for shape in shapes), sum(map(math.prod, shapes))

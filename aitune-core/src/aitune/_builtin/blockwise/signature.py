@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import collections
 import contextvars
 import functools
 import types
-from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -33,8 +31,8 @@ class Signer:
     The settings show a window that matters only at other sizes.
     """
 
-    def __init__(self, spec: GraphSpec, shapes: Shapes, blocks: Iterable[torch.nn.Module]) -> None:
-        self._spec, self._inputs, self._common = spec, spec.synthetic(shapes), _common_tables(blocks)
+    def __init__(self, spec: GraphSpec, shapes: Shapes) -> None:
+        self._spec, self._inputs = spec, spec.synthetic(shapes)
         self._stand_ins: dict[str, list[torch.Tensor]] = {}
 
     def sign(self, weights: BlockWeights) -> str:
@@ -64,7 +62,7 @@ class Signer:
         items = list(value) if isinstance(value, tuple) else []
         if isinstance(value, functools.partial):
             items = [*value.args, *value.keywords.values()]
-        if table is not None and id(table) not in self._common:
+        if table is not None:
             items += [item for inner in nested_tables(table) for item in values_of(inner)]
         # Text in a list or a dict is left out: it names things, such as the adapter in use.
         return type(value).__name__, [repr(item) for item in items if isinstance(item, (int, float))]
@@ -102,11 +100,3 @@ def _noting_reads(cls: Any) -> Any:
 
     members = {"__getattribute__": get_attribute, "__module__": cls.__module__, "__slots__": ()}
     return type(cls)(cls.__name__, (cls,), members)
-
-
-def _common_tables(blocks: Iterable[torch.nn.Module]) -> Collection[int]:
-    """The ids of settings that several blocks hold, such as a model's `config`. They cannot tell blocks apart."""
-    counts: collections.Counter[int] = collections.Counter()
-    for block in blocks:
-        counts.update({id(table) for part in block.modules() for table in attribute_tables(part).values()})
-    return {table for table, count in counts.items() if count > 1}

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
-
 import attrs
 import torch
 
 from aitune._base.host import device_of
+from aitune._builtin.blockwise.lora import SCALES, lora_scales, with_active_adapters
 from aitune._builtin.shared_weights.weightless import ParameterRef, Weightless, parameter_refs
 from aitune._spec.graph import GraphSpec, number_tensor
 from aitune._spec.tensors import tensors_of
@@ -38,9 +36,10 @@ def weights_of(block: torch.nn.Module) -> BlockWeights:
     """Raises `BackendUnavailableError` if they cannot be passed to compiled code."""
     if any(isinstance(part, torch.jit.ScriptModule) for part in block.modules()):
         raise BackendUnavailableError("it holds a ScriptModule")
+    block = with_active_adapters(block)
     weights, refs = tensors_of(block), parameter_refs(block)
-    for index, table, adapter, scale in _lora_scales(block):
-        refs.append((index, table, adapter, len(weights)))
+    for index, adapter, scale in lora_scales(block):
+        refs.append((index, SCALES, adapter, len(weights)))
         weights.append(number_tensor(scale, device_of(block) or torch.device("cpu")))
     tensors, orders = [], {}
     for number, weight in enumerate(weights):
@@ -54,12 +53,3 @@ def weights_of(block: torch.nn.Module) -> BlockWeights:
             raise BackendUnavailableError("one of its weights is a strided view")
         tensors.append(tensor)
     return BlockWeights(block, tensors, refs, orders)
-
-
-def _lora_scales(block: torch.nn.Module) -> Iterator[tuple[int, str, str, Any]]:
-    """PEFT keeps them in a dict. As inputs, they let an adapter of another alpha or strength use the same code."""
-    for index, part in enumerate(block.modules()):
-        scales = vars(part).get("scaling")
-        if type(part).__module__.startswith("peft.") and type(scales) is dict:
-            for adapter, scale in scales.items():
-                yield index, "scaling", adapter, scale if isinstance(scale, torch.Tensor) else float(scale)

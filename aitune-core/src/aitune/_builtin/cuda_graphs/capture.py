@@ -64,7 +64,7 @@ def capture_cuda_graph(
 ) -> tuple[torch.cuda.CUDAGraph, T]:
     """Run `function` once to warm it up, then capture it. Returns the graph and the result that replays overwrite.
 
-    Unlike `torch.cuda.graph`, this empties only a large cache, and a failure leaves CUDA usable.
+    Unlike `torch.cuda.graph`, this empties the cache only if memory is short, and a failure leaves CUDA usable.
     """
     pool = pool or torch.cuda.graph_pool_handle()
     with _one_at_a_time, torch.cuda.device(device):
