@@ -20,7 +20,8 @@ import aitune.torch as ait
 from aitune.errors import IncompatibleHostError
 from aitune.plugin import plugin_manager
 from aitune_diffusers import plugin
-from aitune_diffusers.schedules import Trajectory
+from aitune_diffusers.schedules import schedules
+from aitune_diffusers.trajectory import Trajectory
 from quality_support import quantizations_of, within
 
 STEPS, BUDGET = 12, ait.Quality("psnr", 30)
@@ -166,9 +167,15 @@ def test_the_pipeline_is_still_saved_and_copied_as_diffusers_does_it():
         assert type(twin) is DDIMPipeline and np.allclose(draw(twin, [1]), expected, atol=1e-5)
 
 
-def test_schedules_compute_the_steps_where_predictions_turn():
+def test_schedules_compute_the_steps_at_which_predictions_turn():
+    start, drift, turn, noise = torch.randn(4, 64, dtype=torch.float64)
+    predictions = [start + 0.1 * step * drift + (step >= 9) * turn for step in range(20)]
+    latents = [noise - 0.05 * sum(predictions[:step], 0 * noise) for step in range(20)]
     trajectory = Trajectory(20)
-    trajectory.add([torch.tensor([5.0, step, abs(step - 9)]) for step in range(20)])
-    schedules = trajectory.schedules()
-    assert [len(steps) for steps in schedules] == sorted({len(steps) for steps in schedules})
-    assert all(10 in steps for steps in schedules[1:])
+    trajectory.add(predictions, latents)
+    found = schedules(trajectory)
+    assert [len(steps) for steps in found] == sorted({len(steps) for steps in found})
+    assert all(9 in steps for steps in found)
+    weights, errors = trajectory.extrapolate([2, 4], [5, 9])
+    assert weights[0].tolist() == pytest.approx([-0.5, 1.5, 0], abs=1e-4) and errors[0] < 1e-3 and errors[1] > 1
+    assert trajectory.influences().tolist() == pytest.approx([0.05] * 20)

@@ -10,17 +10,18 @@ import attrs
 import torch
 
 from aitune_diffusers.calls import current
-from aitune_diffusers.denoiser import latents_and_timestep, prediction_of
+from aitune_diffusers.denoiser import latents_and_timestep, prediction_of, shaped_like
 
 
 @attrs.define
 class Recording:
-    """Of one pipeline call. `predictions` are those of the first branch, and `branches` counts each step's."""
+    """Of one pipeline call. `predictions` and `latents` are those of the first branch, and `branches` counts each step's."""
 
     settings: str
     timesteps: list[float] = attrs.Factory(list)
     branches: list[int] = attrs.Factory(list)
     predictions: list[torch.Tensor] = attrs.Factory(list)
+    latents: list[torch.Tensor] = attrs.Factory(list)
 
 
 def record(denoiser: torch.nn.Module, parameters: list[str], function: Callable[[], Any]) -> list[Recording]:
@@ -44,6 +45,7 @@ def record(denoiser: torch.nn.Module, parameters: list[str], function: Callable[
             recordings[-1].timesteps.append(call.timestep)
             recordings[-1].branches.append(0)
             recordings[-1].predictions.append(prediction.to("cpu", copy=True))
+            recordings[-1].latents.append(shaped_like(prediction, latents).to("cpu", copy=True))
         recordings[-1].branches[-1] += 1
 
     with denoiser.register_forward_hook(hook, with_kwargs=True):

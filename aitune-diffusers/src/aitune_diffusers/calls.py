@@ -14,6 +14,13 @@ import torch
 _BASE = "_aitune_pipeline_class"
 
 
+@attrs.frozen
+class ComputedStep:
+    output: Any
+    prediction: torch.Tensor
+    latents: torch.Tensor
+
+
 @attrs.define
 class PipelineCall:
     """`step` counts the timesteps so far, and `branch` the denoiser's calls at this one: guidance may make two."""
@@ -24,7 +31,7 @@ class PipelineCall:
     branch: int = 0
     timestep: float | None = None
     is_judged: bool = False
-    outputs: dict[int, list[tuple[int, Any]]] = attrs.Factory(dict)  # by branch, the last two, each with its step
+    computed: dict[int, list[ComputedStep]] = attrs.Factory(dict)  # the last few of each branch
 
     def advance(self, timestep: Any) -> None:
         value = float(torch.as_tensor(timestep).flatten()[0])

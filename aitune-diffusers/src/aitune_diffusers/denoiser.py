@@ -32,6 +32,17 @@ def prediction_of(output: Any) -> torch.Tensor | None:
     return parts[0] if len(parts) == 1 and isinstance(parts[0], torch.Tensor) else None
 
 
+def shaped_like(prediction: torch.Tensor, latents: torch.Tensor) -> torch.Tensor:
+    """The latents, cut or padded: masks and pictures may follow them in the input, and a variance in the output."""
+    if latents.shape == prediction.shape:
+        return latents
+    shaped = torch.zeros_like(prediction)
+    if latents.ndim == prediction.ndim:
+        shared = tuple(slice(min(sizes)) for sizes in zip(latents.shape, prediction.shape, strict=True))
+        shaped[shared] = latents[shared]
+    return shaped
+
+
 def with_prediction(output: Any, prediction: torch.Tensor) -> Any:
     if isinstance(output, Mapping):
         return type(output)(**dict.fromkeys(output, prediction))

@@ -11,19 +11,26 @@ import torch
 
 from aitune.plugin import Approximation, ApproximationSeries
 from aitune_diffusers.calibration import record
-from aitune_diffusers.calls import PipelineCall, current, follow_calls, stop_following
-from aitune_diffusers.denoiser import find_denoiser, latents_and_timestep, prediction_of, with_prediction
-from aitune_diffusers.schedules import Trajectory, reach
+from aitune_diffusers.calls import ComputedStep, PipelineCall, current, follow_calls, stop_following
+from aitune_diffusers.denoiser import find_denoiser, latents_and_timestep, prediction_of, shaped_like, with_prediction
+from aitune_diffusers.schedules import schedules
+from aitune_diffusers.trajectory import Trajectory
 
 # With fewer steps, neighbours have little in common. With more, the search for a schedule takes too long.
-_MIN_STEPS, _MAX_STEPS = 5, 1000
+_MIN_STEPS, _MAX_STEPS = 5, 250
 # Schedules hardly differ between samples.
 _CALIBRATION_CALLS = 2
+# The computed steps that a prediction is extrapolated from. More add little.
+_HISTORY = 3
 
 
 @attrs.frozen(slots=False)
 class StepReuse(Approximation):
-    """It serves only calls with the `settings` and `timesteps` that it was judged on. Any other runs every step."""
+    """It serves only calls with the `settings` and `timesteps` that it was judged on. Any other runs every step.
+
+    A step with no `weights` is computed. Another is a weighted sum of the last computed steps' predictions, and of the
+    latents of the very last.
+    """
 
     approximation_id = "aitune.step_reuse"
 
@@ -31,7 +38,7 @@ class StepReuse(Approximation):
     settings: str
     timesteps: list[float]
     branches: list[int]
-    computed: list[int]
+    weights: list[list[float]]
 
     @classmethod
     def offer(cls, obj: Any, calls: Sequence[Callable[[], Any]]) -> list[ApproximationSeries]:
@@ -50,9 +57,10 @@ class StepReuse(Approximation):
         first, trajectory = recordings[0], Trajectory(len(recordings[0].timesteps))
         for recording in recordings:
             if (recording.settings, recording.timesteps) == (first.settings, first.timesteps):
-                trajectory.add(recording.predictions)
+                trajectory.add(recording.predictions, recording.latents)
         judged = parameters, first.settings, first.timesteps, first.branches
-        return [ApproximationSeries(name, [cls(*judged, list(steps)) for steps in trajectory.schedules()])]
+        series = [cls(*judged, _weights(trajectory, computed)) for computed in schedules(trajectory)]
+        return [ApproximationSeries(name, series)]
 
     def attach(self, obj: Any) -> None:
         follow_calls(obj)
@@ -64,17 +72,18 @@ class StepReuse(Approximation):
         call, (latents, timestep) = current.get(), latents_and_timestep(self.parameters, args, kwargs)
         if call is None or not self._follows(call, latents, timestep):
             return compute(args, kwargs)
-        known = call.outputs.setdefault(call.branch, [])
+        known, weights = call.computed.setdefault(call.branch, []), self.weights[call.step]
         # A callback may end guidance halfway, which halves the batch.
-        known[:] = [(step, output) for step, output in known if len(_prediction(output)) == len(latents)]
-        if call.step not in self.computed and len(known) == 2:
-            (earlier, first), (later, second) = known
-            weight = reach(earlier, later, call.step)
-            return with_prediction(second, torch.lerp(_prediction(first), _prediction(second), weight))
+        known[:] = [step for step in known if len(step.prediction) == len(latents)]
+        if weights and len(known) == len(weights) - 1:
+            terms = [*(step.prediction for step in known), known[-1].latents]
+            total = sum(weight * term.float() for weight, term in zip(weights, terms, strict=True))
+            return with_prediction(known[-1].output, torch.as_tensor(total, dtype=terms[0].dtype))
         output = compute(args, kwargs)
-        if (prediction := prediction_of(output)) is not None:
-            # A copy, since a pipeline may edit its prediction.
-            known[:] = [*known[-1:], (call.step, with_prediction(output, prediction.clone()))]
+        if not weights and (prediction := prediction_of(output)) is not None:
+            # Copies, since a pipeline may edit either.
+            step = ComputedStep(output, prediction.clone(), shaped_like(prediction, latents).clone())
+            known[:] = [*known, step][-_HISTORY:]
         return output
 
     def _follows(self, call: PipelineCall, latents: Any, timestep: Any) -> bool:
@@ -93,7 +102,7 @@ class StepReuse(Approximation):
         return call.is_judged
 
     def describe(self) -> str:
-        return f"step reuse ({len(self.computed)} of {len(self.timesteps)} steps computed)"
+        return f"step reuse ({self.weights.count([])} of {len(self.timesteps)} steps computed)"
 
     def save_state(self) -> dict[str, Any]:
         return attrs.asdict(self)
@@ -103,7 +112,9 @@ class StepReuse(Approximation):
         return cls(**state)
 
 
-def _prediction(output: Any) -> torch.Tensor:
-    prediction = prediction_of(output)
-    assert prediction is not None
-    return prediction
+def _weights(trajectory: Trajectory, computed: Sequence[int]) -> list[list[float]]:
+    weights: list[list[float]] = []
+    for step in range(trajectory.steps):
+        known = [earlier for earlier in computed if earlier < step][-_HISTORY:]
+        weights.append([] if step in computed else trajectory.extrapolate(known, [step])[0][0].tolist())
+    return weights
