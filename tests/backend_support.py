@@ -65,3 +65,45 @@ def convnet():
     nn = torch.nn
     features = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1)]
     return nn.Sequential(*features, nn.Flatten(), nn.Linear(8, 4)).eval()
+
+
+class Residual(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        nn = torch.nn
+        self.stem = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2))
+        self.first, self.second = (nn.Conv2d(16, 16, 3, padding=1) for _ in range(2))
+        self.head = nn.Sequential(nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 4))
+        self.eval()
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.head(x + self.second(self.first(x).relu()))
+
+
+class Outlier(torch.nn.Module):
+    """The layer `sensitive` ignores a huge feature of its input, beside which int8 rounds the others to zero."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.sensitive, self.last = (torch.nn.Linear(64, 64, bias=False) for _ in range(3))
+        self.register_buffer("gain", torch.tensor([3000.0] + [1.0] * 63))
+        self.sensitive.weight.data[:, 0] = 0
+        self.eval()
+
+    def forward(self, x):
+        return self.last(self.sensitive(self.first(x).tanh() * self.gain).relu())
+
+
+@contextlib.contextmanager
+def quantizations_only_from(name):
+    """Without the other plugins that offer quantisations."""
+    manager = plugin_manager()
+    others = [one for one in manager.hook.aitune_quantizations.get_hookimpls() if name not in one.plugin_name]
+    for one in others:
+        manager.unregister(one.plugin)
+    try:
+        yield
+    finally:
+        for one in others:
+            manager.register(one.plugin, one.plugin_name)

@@ -181,7 +181,7 @@ def test_int8_has_its_own_tolerance_reports_its_size_and_survives_a_checkpoint()
     wrapper = tuned(model, x, ONNXRuntimeBackend(quantization="int8dq"))
     (trial,) = trials(wrapper).values()
     assert 1e-3 < trial.error < 0.1
-    assert trial.notes[0].startswith("2 matrix products in int8")
+    assert trial.notes[0].startswith("2 of 2 layers in int8")
     assert built_model().with_name(OnnxSource.WEIGHTS).stat().st_size < 0.3 * 4 * (128 * 256 + 256 * 64)
     ait.save(wrapper, "int8.ait")
     assert_serves(ait.load(make(), "int8.ait"), model, torch.randn(6, 128), limit=0.1)
@@ -231,7 +231,7 @@ def test_int8_and_fused_operators_go_together():
     fast = tuned(model, tokens(2, 6), ONNXRuntimeBackend(fuse=True, quantization="int8dq"))
     assert_serves(fast, model, limit=0.1, **tokens(3, 6))
     (trial,) = trials(fast).values()
-    assert "sdpa" in trial.notes[0] and "matrix products in int8" in trial.notes[1]
+    assert "sdpa" in trial.notes[0] and "7 of 7 layers in int8" in trial.notes[1]
 
 
 def test_a_graph_holds_only_its_model_and_weights_open_and_is_saved_after_its_cache_has_gone():

@@ -178,11 +178,9 @@ class ONNXRuntimeBackend(CompiledBackend):
         return outputs
 
     def describe(self) -> str:
-        name, kept = (
-            describe_config(type(self).__name__, attrs.evolve(self.config, fp32_layers=())),
-            self.config.fp32_layers,
-        )
-        return f"{name.removesuffix(')')}, {len(kept)} in fp32)" if kept else name
+        name = describe_config(type(self).__name__, attrs.evolve(self.config, fp32_layers=()))
+        kept = len(self.config.fp32_layers)
+        return f"{name.removesuffix(')')}, {kept} in fp32)" if kept else name
 
     def report_notes(self) -> list[str]:
         return list(self._notes)

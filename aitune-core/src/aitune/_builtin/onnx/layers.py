@@ -43,7 +43,8 @@ def mark_weights(model: Any) -> None:
             names = set(itertools.chain.from_iterable(origins[value] for value in inputs))
             origins.update(dict.fromkeys(node.outputs, names))
         elif node.op_type in _WEIGHTED:
-            node.metadata_props.update({MARK + name: "" for name in origins.get(inputs[1], ())})
+            # With a value, since the rewriter drops empty entries.
+            node.metadata_props.update({MARK + name: "1" for name in origins.get(inputs[1], ())})
 
 
 def marked_weights(node: Any) -> set[str]:
