@@ -1,6 +1,7 @@
 """Blocks that look alike and are not. A huge tolerance shows that no comparison by value is what saves them."""
 
 import functools
+import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -182,6 +183,17 @@ def test_threads_share_the_code_and_not_the_weights():
         answers = list(pool.map(torch.no_grad()(fast), inputs))
     torch.testing.assert_close(torch.stack(answers), model(inputs))
     assert served(fast) == (32, 0)
+
+
+@pytest.mark.parametrize("slow_is_first", [True, False])
+def test_the_fastest_variant_serves(slow_is_first):
+    class Slow(Traced):
+        def run_flat(self, tensors):
+            time.sleep(0.02)
+            return self.program.forward(*tensors)  # uncounted
+
+    model, (first, second) = stack(2), (Slow(), Traced()) if slow_is_first else (Traced(), Slow())
+    assert blocks_run(tuned(model, torch.randn(2, 8), Blockwise(first, [second])), model, torch.randn(2, 8)) == 2
 
 
 def test_a_variant_that_is_wrong_or_fails_is_not_chosen():

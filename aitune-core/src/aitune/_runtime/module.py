@@ -33,9 +33,17 @@ class _Forward:
 
     def __set__(self, wrapper: Module, forward: Any) -> None:
         object.__setattr__(wrapper, "_aitune_forward", forward)
+        # A patch that was made on the module is taken off, or put back, through its wrapper. diffusers' offloading
+        # does that after each call.
+        if (shared := vars(wrapper).get("forward")) and (_wraps(shared, forward) or _wraps(forward, shared)):
+            vars(wrapper)["forward"] = forward
 
     def __delete__(self, wrapper: Module) -> None:
         self.__set__(wrapper, wrapper._aitune_own_forward)
+
+
+def _wraps(outer: Any, inner: Any) -> bool:
+    return getattr(outer, "__wrapped__", None) is inner
 
 
 class Module(torch.nn.Module):
@@ -80,6 +88,8 @@ class Module(torch.nn.Module):
         dynamic_shapes: Mapping[Any, Any] | None = None,
     ) -> None:
         self._aitune_state.configure(name, strategy, strategies, dynamic_shapes)
+        if self._aitune_forward is vars(self).get("forward"):  # its own forward calls that one
+            del self.forward
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Module:
         """An untuned wrapper of a copy: tuned code belongs to the weights that it was checked with."""

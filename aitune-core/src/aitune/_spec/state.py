@@ -26,6 +26,11 @@ def same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
+def _is_replaced(old: torch.Tensor | None, now: torch.Tensor | None) -> bool:
+    """A buffer on another device has moved there with the weights, as under offloading, and has to stay with them."""
+    return old is not now and (old is None or now is None or old.device == now.device)
+
+
 class ModuleState:
     """A module's buffers and attributes as they are now."""
 
@@ -86,7 +91,7 @@ class ModuleState:
         """Put the buffers back. Attributes follow on request, or where they may describe a replaced buffer."""
         for prefix, part in self._parts.items():
             stateful = self._stateful[prefix]
-            replaced = [name for name, now in buffers_of(part).items() if stateful.get(name, now) is not now]
+            replaced = [name for name, now in buffers_of(part).items() if _is_replaced(stateful.get(name, now), now)]
             for name in replaced:
                 buffers_of(part)[name] = stateful[name]
             for tensor in filter(self._edited, stateful.values()):

@@ -1,0 +1,145 @@
+"""AOTInductor as the compiler of repeated blocks."""
+
+import zipfile
+
+import pytest
+import torch
+from torch import nn
+
+import aitune.torch as ait
+from aitune.plugin import Blockwise, CudaGraphs
+from aitune.torch.backend import TorchInductorAotBackend
+from aitune.torch.tune_strategy import FastestStrategy
+from aitune_backend_inductor.blocks import DEEP_REPEATS, BlockCompiler
+from block_support import notes, stack
+from support import run_python, served, trials, tuned
+
+BY_BLOCKS = "TorchInductorAotBackend + block by block"
+
+
+@pytest.fixture
+def all_are_large(monkeypatch):
+    monkeypatch.setattr("aitune_backend_inductor.aot.LARGE_BYTES", 1)
+
+
+def planned(model, x):
+    ((_, graph),) = ait.tune(ait.Module(model), x, dry_run=True).graphs()
+    return [name for name in graph.planned if not name.startswith("TorchEager")]
+
+
+@pytest.mark.parametrize(("count", "wanted"), [(DEEP_REPEATS - 1, False), (DEEP_REPEATS, True)])
+def test_blocks_come_first_for_a_deep_model(count, wanted):
+    names = planned(stack(count), torch.randn(2, 8))
+    assert names[0].startswith(BY_BLOCKS) == any("block" in name for name in names) == wanted
+
+
+def test_blocks_come_first_for_a_large_model(all_are_large):
+    assert planned(stack(2), torch.randn(2, 8))[0].startswith(BY_BLOCKS)
+
+
+def test_a_generation_step_is_left_to_the_whole_builds():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    model, ids = LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, **sizes)).eval(), torch.randint(3, 50, (2, 4))
+
+    def generate(ids):
+        return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=4, pad_token_id=0)
+
+    strategy = FastestStrategy([Blockwise(BlockCompiler(), min_share=0.5)])
+    fast = ait.optimize(model, ids, inference_function=generate, strategy=strategy)
+    assert {trial.status for trial in trials(fast).values()} == {"skipped"}
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_checkpoint_holds_each_weight_once_and_loads_with_no_compiler():
+    model, x = stack(6, width=512), torch.randn(3, 512)
+    fast = tuned(model, x, Blockwise(BlockCompiler()))
+    assert notes(fast) == "6 blocks on 1 build"
+    ait.save(fast, "model.ait")
+    with zipfile.ZipFile("checkpoints/model.ait") as archive:
+        code = sum(member.file_size for member in archive.infolist() if not member.filename.startswith("weights/"))
+    assert code < sum(weight.nbytes for weight in model.blocks[0].parameters())
+    torch.save((x, model(x)), "answer.pt")
+    program = """
+        import sys, torch, aitune.torch as ait
+        from block_support import stack
+
+        x, expected = torch.load("answer.pt")
+        with torch.device("meta"):
+            model = stack(6, width=512)
+        with torch.no_grad():
+            fast = ait.load(model, "model.ait")
+            torch.testing.assert_close(fast(x), expected, rtol=1e-4, atol=1e-4)
+            model.load_state_dict(stack(6, width=512).state_dict(), assign=True)
+            fast(x)
+            with torch.profiler.profile() as profile:
+                answer = fast(x)
+            torch.testing.assert_close(answer, model(x), rtol=1e-4, atol=1e-4)
+        assert not any("gelu" in event.name for event in profile.events())
+        assert ait.stats(fast)["tuned"] == 3 and "torch._inductor.compile_fx" not in sys.modules
+    """
+    run_python(program, env={"PATH": "", "CXX": "/nowhere"})
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_the_variant_for_gpus_compiles_an_encoder_layer_with_a_lora():
+    from peft import LoraConfig, inject_adapter_in_model
+    from transformers import ViTConfig, ViTModel
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "image_size": 32}
+    model = ViTModel(ViTConfig(num_hidden_layers=2, **sizes))
+    name = next(name for name, part in model.named_modules() if isinstance(part, nn.Linear)).rpartition(".")[2]
+    inject_adapter_in_model(LoraConfig(r=2, target_modules=[name], init_lora_weights=False), model)
+    model, x = model.eval().bfloat16(), torch.randn(2, 3, 32, 32).bfloat16()
+    fast = tuned(model, x, Blockwise(BlockCompiler("flash", fused=True, is_variant=True)))
+    for layer in model.modules():
+        if hasattr(layer, "set_scale"):
+            layer.set_scale("default", 3.0)
+    torch.testing.assert_close(fast(x).last_hidden_state, model(x).last_hidden_state, rtol=0.05, atol=0.05)
+    assert notes(fast) == "2 blocks on 1 build" and served(fast) == (1, 0)
+
+
+def small_dit():
+    from diffusers import DiTTransformer2DModel
+
+    model = DiTTransformer2DModel(num_attention_heads=2, attention_head_dim=64, num_layers=3, sample_size=16)
+    return model.eval().to("cuda", torch.bfloat16)
+
+
+@pytest.mark.gpu
+def test_a_small_deep_model_gets_only_whole_builds_on_a_gpu():
+    assert not any("block" in name for name in planned(stack(DEEP_REPEATS).cuda(), torch.randn(2, 8, device="cuda")))
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_large_models_blocks_and_their_variants_run_under_one_cuda_graph(all_are_large):
+    model, x = small_dit(), torch.randn(2, 4, 16, 16, device="cuda", dtype=torch.bfloat16)
+    given = torch.tensor([5, 9], device="cuda"), torch.tensor([1, 2], device="cuda")
+    strategy = FastestStrategy().enable_performance_validation(False)
+    fast = ait.optimize(model, x, inference_function=lambda x: model(x, *given), batch_sizes=[2], strategy=strategy)
+    assert trials(fast)[f"{BY_BLOCKS} + CUDA graphs"].status in ("selected", "slower")
+    assert all(trial.status == "skipped" for name, trial in trials(fast).items() if "InductorJit" in name)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@torch.no_grad()
+@pytest.mark.parametrize("assign", [False, True])
+def test_cuda_graphs_follow_new_weights_and_keep_their_checks(assign):
+    model, x = stack(width=64).cuda(), torch.randn(2, 64, device="cuda")
+    ait.save(tuned(model, x, CudaGraphs(Blockwise(TorchInductorAotBackend())), batch_sizes=[2]), "model.ait")
+    fast = ait.load(model, "model.ait")
+    for _ in range(2):
+        model.load_state_dict(stack(width=64).cuda().state_dict(), assign=assign)
+        for _ in range(3):
+            torch.testing.assert_close(fast(x), model(x), rtol=1e-3, atol=1e-3)
+    with torch.profiler.profile() as profile:
+        fast(x)
+    assert served(fast) == (7, 0) and any("cudaGraphLaunch" in event.name for event in profile.events())
+    model.blocks[0].up.weight.fill_(torch.nan)
+    assert fast(x).isnan().all()

@@ -1,0 +1,85 @@
+"""A candidate that builds alone goes first, and if it comes to nothing the others still have their turn."""
+
+import pytest
+import torch
+
+import aitune
+import aitune.torch as ait
+from aitune._backend import job_pool
+from aitune._search import candidates, schedule
+from aitune.plugin import Candidate, Job
+from aitune.torch.tune_strategy import FastestStrategy
+from support import Clock, Costly, Paced, trials
+
+
+class Compiled(Paced):
+    """It has a job for each of `fates`: to end well, to fail, or to hang."""
+
+    def __init__(self, name, clock, ms, fates=("ends",), optional=False):
+        super().__init__(name, clock, lambda _: ms)
+        self.fates, self.optional = fates, optional
+
+    def compile_jobs(self, module, graph_spec, data, device, cache_dir):
+        options = [{"name": self.name, "fate": fate} for fate in self.fates]
+        return [Job("unused:unused", cache_dir, (), (), own, optional=self.optional) for own in options]
+
+
+@pytest.fixture
+def search(register, monkeypatch):
+    """Tunes a module of 5 ms with `first`, which build alone, and three others. Gives the trials and the jobs."""
+    clock, started = Clock(), []
+    monkeypatch.setenv("AITUNE_MAX_JOBS", "2")
+    monkeypatch.setattr(job_pool, "_free_bytes", lambda device: 1 << 40)
+    monkeypatch.setattr(schedule, "_LEAST_ALONE_S", 0)
+
+    class Runner:
+        @aitune.hookimpl
+        def aitune_run_job(self, job, cancelled):
+            started.append(job.options["name"])
+            if job.options["fate"] == "hangs":
+                cancelled.wait()
+            if job.options["fate"] != "ends":
+                raise RuntimeError("no code")
+            return True
+
+    register(Runner())
+
+    def run(*first, time_budget_s=60):
+        offers = [
+            *(
+                Candidate(Compiled(f"blocks {i}", clock, *own), 90, "a", builds_alone=True)
+                for i, own in enumerate(first)
+            ),
+            Candidate(Compiled("kernels", clock, 3), 80, fallback_for="a"),
+            Candidate(Compiled("whole", clock, 2), 70, "a"),
+            Candidate(Compiled("other", clock, 4), 60),
+        ]
+        monkeypatch.setattr(candidates, "collect_offers", lambda _: candidates.Offers(offers, []))
+        strategy = FastestStrategy(profiling_config=clock.config())
+        fast = ait.optimize(
+            Costly(clock, lambda _: 5), torch.randn(2, 8), strategy=strategy, time_budget_s=time_budget_s
+        )
+        return [trial.status for trial in trials(fast).values()], started
+
+    return run
+
+
+def test_it_spares_the_builds_of_its_group(search):
+    assert search([1]) == (["selected", "skipped", "skipped", "slower"], ["blocks 0", "other"])
+
+
+def test_they_go_ahead_if_it_does_not_beat_eager(search):
+    assert search([6])[0] == ["slower", "slower", "selected", "slower"]
+
+
+def test_they_go_ahead_if_it_fails(search):
+    assert search([1, ["fails"]])[0] == ["failed", "slower", "selected", "slower"]
+
+
+def test_those_that_hang_leave_the_others_half_of_the_time(search):
+    statuses, _ = search([1, ["hangs"]], [1, ["hangs"]], time_budget_s=6)
+    assert statuses == ["timed out", "skipped", "slower", "selected", "slower"]
+
+
+def test_it_does_without_the_optional_jobs_that_fail_or_hang(search):
+    assert search([1, ["ends", "fails", "hangs"], True], time_budget_s=6)[0][0] == "selected"
