@@ -12,6 +12,7 @@ from aitune._builtin.jit.switch import reset, save_report
 from aitune.torch import jit
 from aitune.torch.jit.config import JITMode
 from aitune.torch.tune_strategy import FastestStrategy
+from quality_support import Classifier, Offers, quantizations_of, within
 from support import Clock, Costly, Paced, Snapshot, mlp, tuned
 
 X = torch.randn(2, 8)
@@ -106,6 +107,32 @@ def test_5000_modules_are_reachable_while_few_are_drawn(kind, visit):
     assert "Sequential.4999" in page.inner_text("h2") and page.locator("*").count() < 1500
     page.fill("#search", "sequential.1234")
     assert "Sequential.1234" in page.inner_text("h2") and page.inner_text("#count").startswith("1 of 5,00")
+
+
+def test_the_report_draws_speed_against_quality_and_the_worst_picture(visit, register):
+    class Painter(Classifier):
+        def forward(self, x):
+            return super().forward(x)[:, :3, None, None].sigmoid().expand(-1, -1, 16, 16).clone()
+
+    def closeness(reference, result):
+        return -(reference - result).abs().max()
+
+    closeness.__name__, clock = MARKUP, Clock()
+    register(Offers(2, 8, ms={2: 2, 8: 5}))
+    with quantizations_of("quality_support"):
+        fast, quality = within(ait.Quality(closeness, -0.01), Painter(clock), torch.randn(40, 32), clock)
+    page = visit(ait.get_report(fast).save_html("report.html"))
+    text = page.inner_text("#quality")
+    assert MARKUP in text and "on 30 samples" in text and "inaccurate" in text and page.locator("i").count() == 0
+    chart = page.get_by_role("img", name="Speed against quality")
+    exact, int8, int2 = (
+        chart.locator(".point", has_text=f"{name}:").bounding_box() for name in ("exact", "int8", "int2")
+    )
+    assert int2["x"] < chart.locator(".bound").bounding_box()["x"] < int8["x"] + int8["width"] / 2
+    assert int2["y"] < int8["y"] < exact["y"]
+    assert page.evaluate("[...document.images].map((image) => image.naturalWidth)") == [16, 16]
+    assert quality.pictures[0] != quality.pictures[1]
+    assert visit(report().save_html("exact.html")).locator("#quality").is_hidden()
 
 
 def test_empty_reports_say_so(visit):

@@ -133,6 +133,48 @@ def test_the_users_own_evaluation_decides(each, register):
     assert (quality.samples, quality.interval is not None) == ((len(UNSEEN), True) if each else (None, False))
 
 
+def test_an_inference_function_may_call_the_model_itself(register):
+    register(Offers(2, 8, ms={8: 4, 2: 1}))
+    clock = Clock()
+    model = Classifier(clock)
+    fast, quality = within(AGREES, model, X, clock, inference_function=lambda x: model(x).softmax(-1))
+    assert quality.candidate == "int8" and quality.score < 1 and ait.get_report(fast).speedup == pytest.approx(2.5)
+    assert torch.equal(model(UNSEEN), model.layers(UNSEEN)) and not torch.equal(fast(UNSEEN), model(UNSEEN))
+
+
+def test_there_is_a_report_when_only_parts_were_tried_and_none_won():
+    clock = Clock()
+    model = Classifier(clock)
+    fast, quality = within(AGREES, model, X, clock, inference_function=lambda x: model.layers(x))
+    assert not quality.is_lossy and not any(isinstance(part, ait.Module) for part in fast.children())
+
+
+def test_a_candidate_is_not_given_the_score_of_eager_answering_for_it(register):
+    class Fragile(Rounded):
+        def infer(self, x):
+            if set(x[:, 0].tolist()) & judged:
+                raise RuntimeError("out of range")
+            return super().infer(x)
+
+    class Offering:
+        @hookimpl
+        def aitune_quantizations(self):
+            return [Quantization(lambda keep: Fragile(2, keep))]
+
+    class Echo(Classifier):
+        def forward(self, x):
+            return super().forward(x), x[:, 0].clone()
+
+    def metric(reference, result):
+        judged.add(float(reference[1]))
+        return torch.cosine_similarity(reference[0], result[0])
+
+    judged = set()
+    register(Offering())
+    quality = within(ait.Quality(metric, 0.99), Echo(), X)[1]
+    assert not quality.is_lossy and quality.trials[1].status == "failed" and "out of range" in quality.trials[1].reason
+
+
 def test_a_module_that_the_metric_cannot_see_stays_exact(register):
     class Pipeline:
         def __init__(self):

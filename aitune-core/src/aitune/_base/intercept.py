@@ -110,3 +110,8 @@ def unintercepted(owner: Any, name: str) -> Callable[..., Any]:
 def identity(module: torch.nn.Module) -> int:
     """The same for a module and its wrapper, which share their attributes."""
     return id(vars(module))
+
+
+def within(module: torch.nn.Module) -> set[int]:
+    """The identities of the modules inside `module`."""
+    return set(map(identity, module.modules())) - {identity(module)}

@@ -13,12 +13,14 @@ from aitune._base.host import device_of
 from aitune._builtin.datasets.readers import open_dataset, open_items
 from aitune._builtin.inspect.holdings import function_for, outermost, required_places
 from aitune._builtin.optimize.descent import Descent
+from aitune._builtin.optimize.old_reference import through_wrapper
 from aitune._builtin.optimize.placement import Placement
 from aitune._builtin.quality.budget import Quality
 from aitune._builtin.quality.split import STREAMED_SAMPLES
 from aitune._builtin.quality.tuning import DEFAULT_BUDGET_S, EXACT_SHARE, QualityTuning
 from aitune._builtin.strategy.base import TuneStrategy
 from aitune._runtime.adapter import ModuleAdapter, adapter_for
+from aitune._runtime.find import required_wrappers
 from aitune._runtime.module import Module, state_of
 from aitune._search.options import Options
 from aitune._search.run import Run, run_tuning
@@ -62,6 +64,7 @@ def optimize(
         adapters = _adapters([result] if is_module else outermost(places)) if inference_function is None else []
         read = open_items if any(adapter.takes_items(result) for adapter in adapters) else open_dataset
         batches = read(dataset, STREAMED_SAMPLES if quality else None)
+        may_bypass_wrapper = result is not obj and inference_function is not None
         for adapter in adapters:
             ask = adapter.inference_function if is_module else adapter.pipeline_function
             if known := ask(result, next(batches.calls(1))):
@@ -75,7 +78,8 @@ def optimize(
             stack.enter_context(preserved_state(outermost(places)))
         lossy, budget_s = None, options.time_budget_s
         if quality and not options.dry_run:
-            lossy = QualityTuning(quality, placement, function, batches, outermost(places), budget_s)
+            judged = through_wrapper(function, result) if may_bypass_wrapper else function
+            lossy = QualityTuning(quality, placement, judged, batches, outermost(places), budget_s)
             batches = lossy.calibration
             options = attrs.evolve(options, time_budget_s=budget_s and EXACT_SHARE * budget_s)
 
@@ -84,7 +88,9 @@ def optimize(
             if not lossy:  # which may win where exact code did not
                 placement.prune(run.winners())
 
-        run_tuning(options, find_plans, function, lossy.improve if lossy else None)
+        report = run_tuning(options, find_plans, function, lossy.improve if lossy else None)
+        if is_module and not options.dry_run and not any(w.report for w in required_wrappers(result).values()):
+            state_of(result).report = report  # only its parts were tried, and their wrappers are gone
     return result
 
 

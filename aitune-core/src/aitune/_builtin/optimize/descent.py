@@ -10,9 +10,9 @@ import torch
 
 from aitune._base.events import phase
 from aitune._base.host import timed
-from aitune._base.intercept import identity, intercepting
+from aitune._base.intercept import identity, intercepting, within
 from aitune._builtin.inspect.stopwatch import Stopwatch
-from aitune._builtin.optimize.placement import Placement, within
+from aitune._builtin.optimize.placement import Placement
 from aitune._builtin.selection import unbuildable, untunable, worth_tuning
 from aitune._builtin.shared_weights.blocks import search_sharing_code
 from aitune._capture.recorder import Batches, copied, on_device_of

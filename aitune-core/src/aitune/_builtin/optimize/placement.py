@@ -5,19 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-import torch
-
-from aitune._base.intercept import identity
+from aitune._base.intercept import identity, within
 from aitune._base.plugins import plugin_manager
 from aitune._builtin.strategy.base import TuneStrategy
 from aitune._runtime.find import Place, find_modules
 from aitune._runtime.module import Module, state_of
 from aitune._runtime.wrapper_state import WrapperState
-
-
-def within(module: torch.nn.Module) -> set[int]:
-    """The identities of the modules inside `module`."""
-    return set(map(identity, module.modules())) - {identity(module)}
 
 
 class Placement:

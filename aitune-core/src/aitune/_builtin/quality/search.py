@@ -20,9 +20,11 @@ from aitune._builtin.quality.judges import Judge
 from aitune._report.quality import QualityTrial
 from aitune._runtime.approximation import Approximation
 from aitune._runtime.plan import Plan
+from aitune._runtime.stats import CHANGED, DRIFTED, FAILED, MISMATCH, NON_FINITE, REFUSED
 from aitune._runtime.wrapper_state import WrapperState
 from aitune._search.run import Run
 from aitune._search.whole_call import Timing
+from aitune.errors import TuningError
 
 logger = logging.getLogger("aitune")
 
@@ -162,6 +164,8 @@ class QualitySearch:
             with phase("judge", candidate=choice.name, spent=spent):
                 with self._installed({g: b.judged for g, b in builds.items() if b.judged}, choice.approximated):
                     estimate, worst = judge.score(), judge.worst
+                    for graph in builds:
+                        _check_served(graph.wrapped)
                     sizes = self._run.recorders[0].call_seconds if builds and estimate.holds(judge.at_least) else ()
                     failing = [size for size in sizes if judge.fails_at(size)]
                 with self._installed({g: b.plan for g, b in builds.items() if b.plan}, choice.approximated):
@@ -199,6 +203,14 @@ class QualitySearch:
 
 
 _TOO_LOSSY = ("inaccurate", "unproven")
+
+
+def _check_served(wrapped: WrapperState) -> None:
+    """Answers that eager gave in a candidate's place say nothing about it. A shape that it refuses stays eager's."""
+    stats = wrapped.dispatcher.stats
+    has_failed = any(stats.reasons[reason] for reason in (FAILED, MISMATCH, NON_FINITE, DRIFTED, CHANGED))
+    if has_failed or stats.reasons[REFUSED] > stats.tuned:
+        raise TuningError(stats.last_problem or "eager answered in its place")
 
 
 def replace_plan(wrapped: WrapperState, plan: Plan) -> None:

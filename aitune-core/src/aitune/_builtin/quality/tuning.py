@@ -9,17 +9,16 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import torch
 
 from aitune._base.events import phase
-from aitune._base.intercept import identity
+from aitune._base.intercept import identity, within
 from aitune._base.plugins import offered
 from aitune._base.text import printable, summary
 from aitune._builtin.datasets.readers import Samples
-from aitune._builtin.optimize.placement import Placement, within
 from aitune._builtin.quality.budget import Quality
 from aitune._builtin.quality.graphs import QuantizedGraph
 from aitune._builtin.quality.intervals import MIN_SAMPLES, samples_for_share
@@ -41,6 +40,9 @@ from aitune._search.whole_call import Timing, WholeCallCheck
 from aitune._spec.calls import autocast_state, inference
 from aitune._spec.graph import Sample
 from aitune._spec.state import preserved_randomness
+
+if TYPE_CHECKING:
+    from aitune._builtin.optimize.placement import Placement
 
 logger = logging.getLogger("aitune")
 
