@@ -13,8 +13,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Or importing onnxruntime would contact its makers.
+# Or importing onnxruntime and openvino would contact their makers.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 # Or the warnings that a test sees would depend on the host's disk.
 os.environ["AITUNE_CACHE_MIN_FREE_BYTES"] = "0"

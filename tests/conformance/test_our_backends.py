@@ -20,6 +20,7 @@ TestEagerInHalfPrecision = conformance(lambda: Transformed(backend.TorchEagerBac
 TestInductorJit = conformance(backend.TorchInductorJitBackend, slow)
 TestInductorAot = conformance(backend.TorchInductorAotBackend, slow)
 TestOnnxRuntime = conformance(backend.ONNXRuntimeBackend, slow)
+TestOpenVINO = conformance(backend.OpenVINOBackend, slow)
 TestTorchAO = conformance(backend.TorchAOBackend, slow)
 TestTorchAOUncompiled = conformance(lambda: backend.TorchAOBackend(quantization="int8dq", compile=False))
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 from operator_table import OPERATORS, Operators, differences, edge_inputs
 
-from aitune.torch.backend import ONNXRuntimeBackend, TensorRTBackend, TorchInductorAotBackend
+from aitune.errors import NotCoveredError
+from aitune.torch.backend import ONNXRuntimeBackend, OpenVINOBackend, TensorRTBackend, TorchInductorAotBackend
 from backend_support import built_directly, jobs_here
 from tensorrt_double import pretend_gpu
 
@@ -42,6 +43,29 @@ NOT_IN_TENSORRT_RTX = {
     "scatter_reduce, mean of the sources": "ScatterElements",
     "scatter_reduce, mean": "ScatterElements",
     "shifts": "BitShift",
+}
+NOT_IN_OPENVINO = {
+    "binary_cross_entropy_with_logits": "Softplus",
+    "div of integers by a number": "Mul",
+    "div of integers by a size": "Mul",
+    "div of integers, floor": "Mul",
+    "div of narrow integers": "Mul",
+    "div, floor": "Mod",
+    "floor_divide by a number": "Mod",
+    "floor_divide of integers": "Mul",
+    "floor_divide": "Mod",
+    "fmod": "Mod",
+    "logaddexp": "logaddexp",
+    "logaddexp2": "logaddexp",
+    "logsigmoid": "logsigmoid",
+    "mul of integers": "Mul",
+    "pad, circular": "Pad",
+    "pow of integers": "Pow",
+    "remainder by a number": "Mod",
+    "remainder": "Mod",
+    "shifts": "BitShift",
+    "softplus with beta": "Softplus",
+    "softplus": "Softplus",
 }
 WRONG_WHEN_TRACED = {
     "any along rows": "any",
@@ -76,9 +100,13 @@ def build(backend, names):
     return built_directly(backend, Operators(names), edge_inputs()["ordinary values"], batch_sizes=[2, 4])
 
 
-def wrong_values(backend, names):
+def wrong_values(backend, names, cases=None, left_to_eager=()):
     built, module, wrong = build(backend, names), Operators(names), {}
-    for kind, inputs in edge_inputs().items():
+    for kind, inputs in (cases or edge_inputs()).items():
+        if kind in left_to_eager:
+            with pytest.raises(NotCoveredError):
+                built.infer(**inputs)
+            continue
         expected, actual = module(**inputs), built.infer(**inputs)
         for name in names:
             if found := differences(name, inputs, expected[name], actual[name]):
@@ -96,6 +124,16 @@ def test_onnx_runtime_gives_eagers_values():
     """With fusions, which optimise the model once more. TensorRT's test runs it without them."""
     with jobs_here():
         assert wrong_values(ONNXRuntimeBackend(fuse=True), all_but(NO_ONNX_FORM)) == {}
+
+
+def test_openvino_gives_eagers_values_or_hands_the_call_back():
+    """The last three kinds have integers past 2**24, so their floats are tried again beside small integers."""
+    names, wide = all_but(NO_ONNX_FORM, NOT_IN_OPENVINO), ["confident logits", "large values", "huge values"]
+    cases = edge_inputs()
+    small = {name: cases["ordinary values"][name] for name in ("i", "j")}
+    cases |= {f"{kind}, with small integers": cases[kind] | small for kind in wide}
+    with jobs_here():
+        assert wrong_values(OpenVINOBackend(), names, cases, ["NaN", "infinities", *wide]) == {}
 
 
 def test_aot_inductor_gives_eagers_values():
@@ -120,6 +158,12 @@ def test_the_tracers_model_gets_the_same_repairs():
 def test_an_operator_with_no_right_onnx_form_is_refused_by_name(name, named):
     with jobs_here(), pytest.raises(RuntimeError, match=f"no ONNX form.*{named}"):
         build(ONNXRuntimeBackend(), [name])
+
+
+@pytest.mark.parametrize(("name", "named"), NOT_IN_OPENVINO.items())
+def test_an_operator_that_openvino_lacks_or_gets_wrong_is_refused_by_name(name, named):
+    with jobs_here(), pytest.raises(RuntimeError, match=f"OpenVINO (would differ|cannot read).*{named}"):
+        build(OpenVINOBackend(), [name])
 
 
 @pytest.mark.parametrize(("name", "named"), WRONG_WHEN_TRACED.items())

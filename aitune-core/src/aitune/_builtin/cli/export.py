@@ -52,8 +52,9 @@ def export(options: argparse.Namespace) -> None:
             say(f"{name}: {variant.description}, in {place}")
         if not models:
             raise CheckpointError(
-                f"{archive.path} holds no winner that runs without AITune. Those of ONNX Runtime, TensorRT and "
-                "AOTInductor do: tune with a larger time budget or, in Python, with OneBackendStrategy and one of them."
+                f"{archive.path} holds no winner that runs without AITune. Those of ONNX Runtime, OpenVINO, TensorRT "
+                "and AOTInductor do: tune with a larger time budget or, in Python, with OneBackendStrategy and one of "
+                "them."
             )
         description = {"host": archive.manifest["host"], "models": models}
         (contents / _DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")

@@ -22,6 +22,7 @@ _DISTRIBUTIONS = {
     "TensorRTBackend": "aitune-backend-tensorrt",
     "TorchAOBackend": "aitune-backend-torchao",
     "ONNXRuntimeBackend": "aitune-backend-onnxruntime",
+    "OpenVINOBackend": "aitune-backend-openvino",
     "TorchTensorRTAotBackend": "aitune-backend-torch-tensorrt",
     "TorchTensorRTJitBackend": "aitune-backend-torch-tensorrt",
 }

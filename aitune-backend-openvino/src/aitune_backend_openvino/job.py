@@ -1,0 +1,50 @@
+"""The compile job: an export in, an OpenVINO model that has run once out."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from aitune.plugin import OnnxSource
+from aitune_backend_openvino.int8 import quantize
+from aitune_backend_openvino.limits import check_model
+from aitune_backend_openvino.runtime import core, library
+from aitune_backend_openvino.session import Session
+
+MODEL, WEIGHTS, NOTES = "model.xml", "model.bin", "notes.json"
+
+
+def compile_model(folder: Path, source: dict[str, Any], precision: str) -> None:
+    example = OnnxSource.convert(folder, source)
+    try:
+        notes = _write_model(folder, precision)
+    finally:
+        for name in (OnnxSource.MODEL, OnnxSource.WEIGHTS):
+            (folder / name).unlink()
+    (folder / NOTES).write_text(json.dumps(notes))
+    # Run it here first: a crash would otherwise end the user's process.
+    Session(folder / MODEL, len(example), precision == "bf16")(example)
+
+
+def _write_model(folder: Path, precision: str) -> list[str]:
+    import onnx_ir
+
+    source = onnx_ir.load(folder / OnnxSource.MODEL)
+    check_model(source)
+    model, notes = _read(folder / OnnxSource.MODEL), []
+    if precision == "int8":
+        model, note = quantize(model, source, OnnxSource.calibration(folder))
+        notes.append(note)
+    library().save_model(model, folder / MODEL, compress_to_fp16=False)
+    return notes
+
+
+def _read(path: Path) -> Any:
+    try:
+        return core().read_model(path)
+    except RuntimeError as error:  # its first lines name only OpenVINO's source files
+        _, _, summary = str(error).partition("Summary:")
+        if not summary:
+            raise
+        raise RuntimeError(f"OpenVINO cannot read the model: {' '.join(summary.replace('--', '').split())}") from error
