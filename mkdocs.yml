@@ -18,6 +18,7 @@ nav:
   - strategies.md
   - backends.md
   - pipelines.md
+  - large-models.md
   - kernels.md
   - deploying.md
   - serving.md

@@ -4,6 +4,7 @@ import zipfile
 
 import pytest
 import torch
+from block_support import notes, stack
 from torch import nn
 
 import aitune.torch as ait
@@ -11,7 +12,6 @@ from aitune.plugin import Blockwise, CudaGraphs
 from aitune.torch.backend import TorchInductorAotBackend
 from aitune.torch.tune_strategy import FastestStrategy
 from aitune_backend_inductor.blocks import DEEP_REPEATS, BlockCompiler
-from block_support import notes, stack
 from support import run_python, served, trials, tuned
 
 BY_BLOCKS = "TorchInductorAotBackend + block by block"

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from block_support import Block, Stack, Traced, blocks_run, by_blocks, notes, stack
 from torch import nn
 
 import aitune.torch as ait
 from aitune.errors import BackendUnavailableError
 from aitune.plugin import Blockwise, Precision, Transformed
-from block_support import Block, Stack, Traced, blocks_run, by_blocks, notes, stack
 from support import mlp, served, tokens, tuned
 
 SIZES = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from block_support import Block, Stack, Traced, blocks_run, by_blocks, notes, stack
 from torch import nn
 
 import aitune.torch as ait
 from aitune.errors import BackendUnavailableError
 from aitune.plugin import Blockwise
-from block_support import Block, Stack, Traced, blocks_run, by_blocks, notes, stack
 from support import served, tuned
 
 

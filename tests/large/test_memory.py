@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from block_support import stack
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -17,7 +18,6 @@ from aitune.errors import CorrectnessCheckError
 from aitune.plugin import Precision, Transformed
 from aitune.torch.backend import TorchEagerBackend, TorchInductorAotBackend
 from aitune.torch.tune_strategy import FirstWinsStrategy
-from block_support import stack
 from support import Snapshot, mlp, served, small_bert, tokens, trials, tuned
 
 

@@ -5,10 +5,10 @@ import weakref
 
 import pytest
 import torch
+from block_support import Block, Traced, blocks_run, by_blocks, stack
 from torch import nn
 
 import aitune.torch as ait
-from block_support import Block, Traced, blocks_run, by_blocks, stack
 from support import served
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from block_support import blocks_run, by_blocks, stack
+from pipelines import latent_diffusion
 
 import aitune.torch as ait
 from aitune._spec.state import preserved_state
-from block_support import blocks_run, by_blocks, stack
-from pipelines import latent_diffusion
 from support import Snapshot, graphs, served, tuned
 
 
