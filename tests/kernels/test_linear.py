@@ -6,6 +6,7 @@ from torch.nn import functional
 
 pytest.importorskip("triton")
 
+from aitune_kernels.formats import dequantize, quantize
 from aitune_kernels.ops.linear import Tile, linear
 
 TILES = [*Tile(1, 1, 8, 32, 4, 1), *Tile(2, 16, 16, 32, 4, 2), *Tile(17, 32, 32, 16, 4, 2)]
@@ -20,7 +21,15 @@ ACTIVATIONS = {
 
 
 def run(x, weights, biases=(), gain=None, shift=None, residual=None, **options):
-    options = {"norm": "none", "eps": 0.1, "activation": "none", "gated": False, "transposed": False, **options}
+    options = {
+        "norm": "none",
+        "eps": 0.1,
+        "activation": "none",
+        "gated": False,
+        "transposed": False,
+        "scales": [],
+        **options,
+    }
     return linear(x, list(weights), list(biases), gain, shift, residual, tiles=TILES, **options)
 
 
@@ -64,3 +73,28 @@ def test_half_precision_does_not_overflow_before_the_norm(rows, random):
     expected = functional.rms_norm(x.float(), [FEATURES], gain.float(), 0.1) @ weight.float().T
     (actual,) = run(x, [weight], gain=gain, norm="rms")
     assert actual.dtype == torch.float16 and (actual - expected).norm() < 2e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("rows", [1, 3, 17])
+@pytest.mark.parametrize(("kind", "features"), [("int8", 70), ("fp8", 70), ("int4", 96), ("int4", 256)])
+def test_quantised_weights_alone_and_under_a_gate(kind, features, rows, random):
+    x, gain, biases = random(rows, features), random(features) / 4, random(2, 21)
+    data, scales = zip(*(quantize(random(21, features) * random(21, 1), kind) for _ in biases), strict=True)
+    normed = functional.rms_norm(x, [features], gain, 0.1)
+    gate, up = map(functional.linear, [normed] * 2, map(dequantize, data, scales), biases)
+    options = {"norm": "rms", "scales": list(scales)}
+    assert_close(run(x, data, biases, gain, **options), [gate, up])
+    assert_close(run(x, data, biases, gain, activation="silu", gated=True, **options), [functional.silu(gate) * up])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("kind", "features", "bits", "error"),
+    [("int8", 70, 8, 0.01), ("fp8", 70, 8, 0.04), ("int4", 256, 4, 0.15), ("int4", 70, 8, 0.01)],
+)
+def test_each_format_has_its_size_and_its_error_in_rows_of_any_scale(kind, features, bits, error, dtype):
+    weight = (torch.randn(4, features) * torch.tensor([[0], [1e-3], [1], [1e3]])).to(dtype)
+    data, scales = quantize(weight, kind)
+    restored = dequantize(data, scales)
+    assert 8 * data.nbytes == bits * weight.numel() and restored.dtype == dtype
+    assert ((restored - weight).float().norm(dim=1) <= error * weight.float().norm(dim=1)).all()

@@ -10,7 +10,9 @@ from torch import nn
 
 import aitune.torch as ait
 from aitune.plugin import export_graph
+from aitune_kernels.formats import DEQUANTIZE
 from aitune_kernels.matmuls import is_bound_by_weights
+from aitune_kernels.transform import QuantizedWeights
 from aitune_transformers.step import DecodeStep
 from support import ExportedProgram, forced, served, trials
 
@@ -93,6 +95,18 @@ def test_a_decode_step_is_five_kernels_a_layer_and_holds_for_other_sizes(name, d
     assert is_bound_by_weights(program) and rewrite(program)
     assert kernels(program) == EXPECTED[name]
     for batch, length in [(1, 300), (3, 20)]:
+        assert_same(program, DecodeStep(model), step_inputs(model, batch, length))
+
+
+@pytest.mark.parametrize("kind", ["fp8", "int4"])
+def test_quantised_weights_take_the_same_kernels_beside_a_layer_that_is_kept(kind, device):
+    transform = QuantizedWeights(kind, keep=["model.layers.0.self_attn.v_proj"])
+    model = transform.apply(decoder("qwen3").to(device), None, [])
+    program = functional(exported_step(model))
+    assert is_bound_by_weights(program) and rewrite(program)
+    assert kernels(program) == {**LLAMA, "rms 3 none": 1, "rms 2 none": 1, "rms 1 none": 2}
+    assert not program.graph.find_nodes(op="call_function", target=DEQUANTIZE)
+    for batch, length in [(1, 30), (3, 20)]:
         assert_same(program, DecodeStep(model), step_inputs(model, batch, length))
 
 

@@ -15,7 +15,7 @@ from aitune_diffusers.denoiser import latents_and_timestep, prediction_of, shape
 
 @attrs.define
 class Recording:
-    """Of one pipeline call. `predictions` and `latents` are those of the first branch, and `branches` counts each step's."""
+    """Of one pipeline call. `branches` counts each step's, and the tensors are those of the first."""
 
     settings: str
     timesteps: list[float] = attrs.Factory(list)

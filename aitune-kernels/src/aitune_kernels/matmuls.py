@@ -9,6 +9,7 @@ import attrs
 import torch
 from torch.fx import Node
 
+from aitune_kernels.formats import DEQUANTIZE
 from aitune_kernels.graph import FLOATS, aten, example, is_static
 
 # Up to about this many rows, a GPU takes longer to read a weight than to multiply by it.
@@ -18,13 +19,25 @@ _MAX_ROWS_PER_SAMPLE = 16
 
 @attrs.frozen
 class Matmul:
-    """`x @ weight.T + bias`, or `x @ weight + bias` if `transposed`."""
+    """`x @ weight.T + bias`, or `x @ weight + bias` if `transposed`. A quantised weight has `scales`."""
 
     node: Node
     x: Node
     weight: Node
     bias: Node | None
     transposed: bool
+    scales: Node | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What it computes in."""
+        dtype: torch.dtype = example(self.scales or self.weight).dtype
+        return dtype
+
+    @property
+    def layout(self) -> tuple[Any, ...]:
+        """Equal for matmuls of one input that can share a kernel."""
+        return self.transposed, self.bias is None, example(self.weight).dtype
 
 
 def few_row_matmuls(program: torch.export.ExportedProgram) -> list[Matmul]:
@@ -48,6 +61,9 @@ def _elements(nodes: Any) -> int:
 def _as_matmul(node: Node) -> Matmul | None:
     args: Any = (*node.args, node.kwargs.get("bias"))
     if node.target is aten.linear.default:
+        if args[1].target is DEQUANTIZE:
+            data, scales = args[1].args
+            return Matmul(node, args[0], data, args[2], False, scales) if scales.op == "placeholder" else None
         return Matmul(node, args[0], args[1], args[2], False)
     if node.target is aten.addmm.default and not node.kwargs:
         return Matmul(node, args[1], args[2], args[0], True)
@@ -56,13 +72,13 @@ def _as_matmul(node: Node) -> Matmul | None:
 
 def _has_plain_weights(matmul: Matmul) -> bool:
     weight, result = example(matmul.weight), example(matmul.node)
-    if matmul.weight.op != "placeholder" or not type(weight).__module__.startswith("torch."):  # or it is quantised
+    if matmul.weight.op != "placeholder" or not type(weight).__module__.startswith("torch."):  # or it is a subclass
         return False
     if weight.ndim != 2 or not is_static(*weight.shape) or not weight.numel() or not weight.is_contiguous():
         return False
     if matmul.bias and (matmul.bias.op != "placeholder" or example(matmul.bias).shape != result.shape[-1:]):
         return False
-    return weight.dtype in FLOATS and weight.dtype == result.dtype == example(matmul.x).dtype
+    return matmul.dtype in FLOATS and matmul.dtype == result.dtype == example(matmul.x).dtype
 
 
 def _has_few_rows(x: torch.Tensor) -> bool:

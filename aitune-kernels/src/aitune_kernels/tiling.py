@@ -15,6 +15,7 @@ from aitune_kernels.timing import copies_needed, milliseconds
 # For one row: columns of a block, and warps. Its length is the whole row, as far as that fits the registers.
 _GEMV_BLOCKS = [(4, 4), (1, 4), (1, 8), (2, 8)]
 _GEMV_TRANSPOSED_BLOCKS = [(16, 8), (8, 8), (32, 8)]  # here it is a block's columns that lie side by side
+_GEMV_QUANTIZED_BLOCKS = [(4, 4), (2, 4), (8, 4), (8, 8), (16, 8)]  # a row is fewer bytes, so more columns share x
 _VALUES_PER_THREAD = 64
 # For more: the rows from which a tile serves, the rows at which it is timed, and (block_m, _n, _k, warps, stages).
 # The last of each list fits the shared memory of any GPU.
@@ -32,6 +33,8 @@ _ATTENTION_CASES = [(1, 128), (1, 4096), (32, 512)]
 
 @attrs.frozen
 class LinearProblem:
+    """`shapes` are the weights', as they are `stored`. Quantised ones have `groups` scales in each row."""
+
     shapes: tuple[tuple[int, ...], ...]
     dtype: torch.dtype
     device: torch.device
@@ -40,10 +43,12 @@ class LinearProblem:
     activation: str
     gated: bool
     transposed: bool
+    stored: torch.dtype
+    groups: int
 
     @property
     def features(self) -> int:
-        return self.shapes[0][0 if self.transposed else 1]
+        return self.shapes[0][0 if self.transposed else 1] * linear.values_per_element(self.stored)
 
 
 @attrs.frozen
@@ -63,14 +68,15 @@ def linear_tiles(problem: LinearProblem) -> list[int]:
     if problem.device.type != "cuda":
         return [field for _, tiles in ranges for field in tiles[0]]
     random = functools.partial(torch.randn, dtype=problem.dtype, device=problem.device)
-    copies = copies_needed(sum(map(math.prod, problem.shapes)) * problem.dtype.itemsize, problem.device)
-    weights = [[random(shape) for shape in problem.shapes] for _ in range(copies)]
+    copies = copies_needed(sum(map(math.prod, problem.shapes)) * problem.stored.itemsize, problem.device)
+    weights = [[random(shape).abs().to(problem.stored) for shape in problem.shapes] for _ in range(copies)]
+    scales = [random(shape[0], problem.groups) for shape in problem.shapes if problem.groups]
     inputs = {rows: random(rows, problem.features) for rows, _ in ranges}
     gain = None if problem.norm == "none" else random(problem.features)
     options = problem.norm, problem.eps, problem.activation, problem.gated, problem.transposed
 
     def launch(rows: int, tile: linear.Tile, copy: int) -> None:
-        linear.linear(inputs[rows], weights[copy], [], gain, None, None, *options, list(tile))
+        linear.linear(inputs[rows], weights[copy], [], gain, None, None, *options, list(tile), scales)
 
     trials = [(rows, tile) for rows, tiles in ranges for tile in tiles]
     launches = [functools.partial(launch, *trial) for trial in trials]
@@ -84,7 +90,8 @@ def _linear_candidates(problem: LinearProblem) -> list[tuple[int, list[linear.Ti
     """For each range of rows, the rows at which to time it and the tiles to try."""
     whole = max(16, triton.next_power_of_2(problem.features))  # `tl.dot` takes no less
     single = []
-    for block_n, warps in _GEMV_TRANSPOSED_BLOCKS if problem.transposed else _GEMV_BLOCKS:
+    usual = _GEMV_QUANTIZED_BLOCKS if problem.groups else _GEMV_BLOCKS
+    for block_n, warps in _GEMV_TRANSPOSED_BLOCKS if problem.transposed else usual:
         block_k = min(whole, 32 * warps * _VALUES_PER_THREAD // block_n)
         single.append(linear.Tile(1, 1, block_n, block_k, warps, 1))
     ranges = [(1, single)]

@@ -51,11 +51,36 @@ def _locate(block, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, BLOCK_N
 
 
 @triton.jit
-def _load_weights(weight, columns, ks, width, K: tl.constexpr, TRANSPOSED: tl.constexpr):
+def _load_matrix(weight, columns, ks, width, K: tl.constexpr, TRANSPOSED: tl.constexpr):
     """[column, k]. Each value is read once, so it should not push the activations out of the cache."""
     offsets = ks[None, :] * width + columns[:, None] if TRANSPOSED else columns[:, None] * K + ks[None, :]
     inside = (columns[:, None] < width) & (ks[None, :] < K)
     return tl.load(weight + offsets, mask=inside, other=0.0, eviction_policy="evict_first")
+
+
+@triton.jit
+def _load_weights(
+    weight, scales, columns, start, width,
+    K: tl.constexpr, TRANSPOSED: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """[column, k]. With a `GROUP`, each byte holds two values, and they come back scaled."""
+    if GROUP == 0:
+        values = _load_matrix(weight, columns, start + tl.arange(0, BLOCK_K), width, K, TRANSPOSED)
+    else:
+        pairs = _load_matrix(weight, columns, start // 2 + tl.arange(0, BLOCK_K // 2), width, K // 2, False)
+        values = tl.interleave(pairs & 15, pairs >> 4).to(tl.float32) - 8
+        span: tl.constexpr = min(GROUP, BLOCK_K)
+        factors = _load_matrix(
+            scales, columns, start // GROUP + tl.arange(0, BLOCK_K // span), width, K // GROUP, False
+        )
+        values = tl.reshape(values, (BLOCK_N, BLOCK_K // span, span)) * factors.to(tl.float32)[:, :, None]
+        values = tl.reshape(values, (BLOCK_N, BLOCK_K))
+    return values
+
+
+@triton.jit
+def _load_vector(vector, columns, width):
+    return tl.load(vector + columns, mask=columns < width).to(tl.float32)
 
 
 @triton.jit
@@ -97,13 +122,15 @@ def norm_kernel(x, gain, shift, out, K: tl.constexpr, NORM: tl.constexpr, EPS: t
 
 @triton.jit
 def gemv_kernel(
-    x, gain, shift, w0, w1, w2, w_up, b0, b1, b2, b_up, residual, y0, y1, y2,
+    x, gain, shift, w0, w1, w2, w_up, s0, s1, s2, s_up, b0, b1, b2, b_up, residual, y0, y1, y2,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, TRANSPOSED: tl.constexpr,
-    ACTIVATION: tl.constexpr, NORM: tl.constexpr, EPS: tl.constexpr, WHOLE_K: tl.constexpr,
+    GROUP: tl.constexpr, ACTIVATION: tl.constexpr, NORM: tl.constexpr, EPS: tl.constexpr, WHOLE_K: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     part, columns, width = _locate(tl.program_id(0), N0, N1, N2, BLOCK_N)
-    weight = _pick(part, w0, w1, w2)
+    weight, scales = _pick(part, w0, w1, w2), w0  # any pointer stands for no scales
+    if s0 is not None:
+        scales = _pick(part, s0, s1, s2)
     if NORM == "layer":
         mean, scale = _moments(x, K, NORM, EPS, WHOLE_K)
     sums = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
@@ -111,9 +138,9 @@ def gemv_kernel(
     squares = tl.zeros((1, BLOCK_K), tl.float32)
     for start in range(0, K, BLOCK_K):
         ks = start + tl.arange(0, BLOCK_K)
-        weights = _load_weights(weight, columns, ks, width, K, TRANSPOSED)
+        weights = _load_weights(weight, scales, columns, start, width, K, TRANSPOSED, GROUP, BLOCK_N, BLOCK_K)
         if w_up is not None:
-            up_weights = _load_weights(w_up, columns, ks, width, K, TRANSPOSED)
+            up_weights = _load_weights(w_up, s_up, columns, start, width, K, TRANSPOSED, GROUP, BLOCK_N, BLOCK_K)
         inside = ks[None, :] < K
         row = tl.load(x + ks[None, :], mask=inside, other=0.0).to(tl.float32)
         if NORM == "layer":
@@ -132,30 +159,36 @@ def gemv_kernel(
     if NORM == "rms":
         factor = tl.rsqrt(tl.sum(squares, 1) / K + EPS)
     y, wanted = tl.sum(sums, 1) * factor, columns < width
+    if s0 is not None and GROUP == 0:
+        y *= _load_vector(scales, columns, width)
     if b0 is not None:
-        y += tl.load(_pick(part, b0, b1, b2) + columns, mask=wanted).to(tl.float32)
+        y += _load_vector(_pick(part, b0, b1, b2), columns, width)
     y = _activate(y, ACTIVATION)
     if w_up is not None:
         up = tl.sum(up_sums, 1) * factor
+        if s_up is not None and GROUP == 0:
+            up *= _load_vector(s_up, columns, width)
         if b_up is not None:
-            up += tl.load(b_up + columns, mask=wanted).to(tl.float32)
+            up += _load_vector(b_up, columns, width)
         y *= up
     if residual is not None:
-        y += tl.load(residual + columns, mask=wanted).to(tl.float32)
+        y += _load_vector(residual, columns, width)
     tl.store(_pick(part, y0, y1, y2) + columns, y, mask=wanted)
 
 
 @triton.jit
 def gemm_kernel(
-    x, w0, w1, w2, w_up, b0, b1, b2, b_up, residual, y0, y1, y2, row_count,
+    x, w0, w1, w2, w_up, s0, s1, s2, s_up, b0, b1, b2, b_up, residual, y0, y1, y2, row_count,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, TRANSPOSED: tl.constexpr,
-    ACTIVATION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    GROUP: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     # Programs that read the same weights are neighbours, so that all but one find them in the cache.
     row_blocks = tl.cdiv(row_count, BLOCK_M)
     part, columns, width = _locate(tl.program_id(0) // row_blocks, N0, N1, N2, BLOCK_N)
     rows = tl.program_id(0) % row_blocks * BLOCK_M + tl.arange(0, BLOCK_M)
-    weight = _pick(part, w0, w1, w2)
+    weight, scales = _pick(part, w0, w1, w2), w0  # any pointer stands for no scales
+    if s0 is not None:
+        scales = _pick(part, s0, s1, s2)
     # [column, row]: tensor cores want the long side first.
     y = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     up = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
@@ -163,15 +196,21 @@ def gemm_kernel(
         ks = start + tl.arange(0, BLOCK_K)
         inside = (rows[None, :] < row_count) & (ks[:, None] < K)
         block = tl.load(x + rows[None, :] * K + ks[:, None], mask=inside, other=0.0)
-        y = tl.dot(_load_weights(weight, columns, ks, width, K, TRANSPOSED), block, y, input_precision="ieee")
+        weights = _load_weights(weight, scales, columns, start, width, K, TRANSPOSED, GROUP, BLOCK_N, BLOCK_K)
+        y = tl.dot(weights.to(block.dtype), block, y, input_precision="ieee")
         if w_up is not None:
-            up = tl.dot(_load_weights(w_up, columns, ks, width, K, TRANSPOSED), block, up, input_precision="ieee")
+            up_weights = _load_weights(w_up, s_up, columns, start, width, K, TRANSPOSED, GROUP, BLOCK_N, BLOCK_K)
+            up = tl.dot(up_weights.to(block.dtype), block, up, input_precision="ieee")
+    if s0 is not None and GROUP == 0:
+        y *= _load_vector(scales, columns, width)[:, None]
     if b0 is not None:
-        y += tl.load(_pick(part, b0, b1, b2) + columns, mask=columns < width).to(tl.float32)[:, None]
+        y += _load_vector(_pick(part, b0, b1, b2), columns, width)[:, None]
     y = _activate(y, ACTIVATION)
     if w_up is not None:
+        if s_up is not None and GROUP == 0:
+            up *= _load_vector(s_up, columns, width)[:, None]
         if b_up is not None:
-            up += tl.load(b_up + columns, mask=columns < width).to(tl.float32)[:, None]
+            up += _load_vector(b_up, columns, width)[:, None]
         y *= up
     offsets = rows[None, :] * width + columns[:, None]
     wanted = (rows[None, :] < row_count) & (columns[:, None] < width)
@@ -180,12 +219,16 @@ def gemm_kernel(
     tl.store(_pick(part, y0, y1, y2) + offsets, y, mask=wanted)
 
 
+def values_per_element(dtype: torch.dtype) -> int:
+    return 2 if dtype == torch.uint8 else 1
+
+
 def _padded(values: Sequence[Any], filler: Any = None) -> list[Any]:
     return [*values, *[filler] * (MAX_WEIGHTS - len(values))]
 
 
 def _slots(tensors: list[torch.Tensor], gated: bool) -> list[torch.Tensor | None]:
-    """A kernel's three plain weights or biases, and then the one that the gate multiplies."""
+    """A kernel's three plain weights, scales or biases, and then the one that the gate multiplies."""
     if gated and tensors:
         return [*_padded(tensors[:1]), tensors[1]]
     return [*_padded(tensors), None]
@@ -205,20 +248,22 @@ def linear(
     gated: bool,
     transposed: bool,
     tiles: list[int],
+    scales: list[torch.Tensor],
 ) -> list[torch.Tensor]:
     """`activation(norm(x) @ weight.T + bias) + residual` as [row, column], for each weight.
 
     If `gated`, the second weight's result multiplies the first's activation instead. `tiles` holds the fields of one
-    `Tile` after another, by rising `min_rows`.
+    `Tile` after another, by rising `min_rows`. With `scales`, the weights are in one of the forms of `formats.py`.
     """
-    features, dtype = x.shape[-1], weights[0].dtype
+    features, dtype = x.shape[-1], (scales or weights)[0].dtype
     x, gain, shift, residual = x.contiguous(), contiguous(gain), contiguous(shift), contiguous(residual)
     rows = x.numel() // features
     widths = [weight.shape[1 if transposed else 0] for weight in (weights[:1] if gated else weights)]
     results = [torch.empty(rows, width, dtype=dtype, device=x.device) for width in widths]
-    operands = *_slots(weights, gated), *_slots([bias.contiguous() for bias in biases], gated), residual
-    operands += tuple(_padded(results))
-    layout = features, *_padded(widths, 0), transposed, activation
+    vectors = [*_slots(scales, gated), *_slots([bias.contiguous() for bias in biases], gated), residual]
+    operands = *_slots(weights, gated), *vectors, *_padded(results)
+    group = features // scales[0].shape[1] if values_per_element(weights[0].dtype) > 1 else 0
+    layout = features, *_padded(widths, 0), transposed, group, activation
     normalising = norm, eps, triton.next_power_of_2(features)
 
     plan = [Tile(*tiles[start : start + len(Tile._fields)]) for start in range(0, len(tiles), len(Tile._fields))]

@@ -110,7 +110,7 @@ def _norm(node: Node) -> _Input | None:
 def _fusions(matmuls: list[Matmul]) -> list[_Fusion]:
     """Matmuls of one input share a kernel, unless something follows one that is better fused."""
     fusions = []
-    plain: dict[bool, list[Matmul]] = {}
+    plain: dict[Any, list[Matmul]] = {}
     gates = [fusion for matmul in matmuls if (fusion := _gated(matmul, matmuls))]
     for matmul in matmuls:
         if any(matmul in gate.matmuls for gate in gates):
@@ -119,7 +119,7 @@ def _fusions(matmuls: list[Matmul]) -> list[_Fusion]:
         if fusion.activation != "none" or fusion.residual or matmul.transposed:
             fusions.append(fusion)
         else:
-            plain.setdefault(matmul.bias is None, []).append(matmul)
+            plain.setdefault(matmul.layout, []).append(matmul)
     for alike in plain.values():
         for start in range(0, len(alike), MAX_WEIGHTS):
             group = alike[start : start + MAX_WEIGHTS]
@@ -147,7 +147,7 @@ def _gated(gate: Matmul, siblings: list[Matmul]) -> _Fusion | None:
         return None
     for up in siblings:
         other = _after_reshapes(up.node)
-        alike = (up.transposed, up.bias is None) == (gate.transposed, gate.bias is None)
+        alike = up.layout == gate.layout
         if alike and sole_user(other) is product and same_sizes(example(other).shape, example(activated).shape):
             return _Fusion([gate, up], [product], activation, gated=True)
     return None
@@ -175,8 +175,10 @@ def _insert(program: torch.export.ExportedProgram, given: _Input, fusion: _Fusio
     options = given.norm, given.eps, fusion.activation, fusion.gated, first.transposed
     weight = example(first.weight)
     shapes = tuple(tuple(example(node).shape) for node in weights)
-    tiles = linear_tiles(LinearProblem(shapes, weight.dtype, weight.device, *options))
-    arguments = given.x, weights, biases, given.gain, given.shift, fusion.residual, *options, tiles
+    scales = [matmul.scales for matmul in fusion.matmuls if matmul.scales]
+    groups = example(scales[0]).shape[1] if scales else 0
+    tiles = linear_tiles(LinearProblem(shapes, first.dtype, weight.device, *options, weight.dtype, groups))
+    arguments = given.x, weights, biases, given.gain, given.shift, fusion.residual, *options, tiles, scales
     place = fusion.results[0]
     kernel = call(place, torch.ops.aitune_kernels.linear.default, *arguments, like=None)
     for index, old in enumerate(fusion.results):
