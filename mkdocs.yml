@@ -19,6 +19,7 @@ nav:
   - backends.md
   - pipelines.md
   - large-models.md
+  - quality.md
   - kernels.md
   - deploying.md
   - serving.md
