@@ -93,6 +93,16 @@ def test_fused_attention_keeps_one_projection_in_fp32(kind, kernels):
 
 
 @slow
+@pytest.mark.parametrize("options", [{}, {"use_dynamo": False, "opset_version": 17}])
+def test_a_large_row_costs_the_others_no_precision(options):
+    model = nn.Linear(64, 32).eval()
+    x = torch.randn(4, 64) * torch.tensor([[1000.0], [1.0], [1.0], [0.0]])
+    built = built_directly(ONNXRuntimeBackend(quantization="int8dq", **options), model, x)
+    errors = (built.infer(x) - model(x)).norm(dim=1) / model(x).norm(dim=1)
+    assert 1e-3 < errors.max() < 0.03
+
+
+@slow
 def test_a_layer_that_is_never_called_or_shares_its_weight_is_found_by_name():
     class Model(nn.Module):
         def __init__(self):
@@ -147,5 +157,5 @@ def test_the_offers_suit_the_model_and_the_device():
         offers = offer_quantizations(Target(model, None, torch.device(device), 1e-2))
         return [offer.make(()).config.quantization for offer in offers]
 
-    assert (offered(mlp()), offered(convnet())) == (["int8dq", "int8"], ["int8"])
+    assert (offered(mlp()), offered(convnet())) == (["int8dq"], ["int8"])
     assert offered(mlp(), "cuda") == offered(mlp().half()) == offered(Function(torch.relu)) == []

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from aitune.plugin import OnnxSource
+from aitune_backend_onnxruntime.row_scales import scale_rows
 
 DYNAMIC, STATIC = "int8dq", "int8"
 # Weights of 7 bits: with 8, the products saturate on CPUs without VNNI, and a checkpoint may move to one.
@@ -28,7 +29,12 @@ def quantize(folder: Path, kind: str) -> str:
     if kind == DYNAMIC:  # its convolution is slower than the one in fp32
         nodes = [node for node in nodes if node.op_type != "Conv"]
     note = calibration.note(model, nodes)
-    _forget_weight_shapes(path)
+    if kind == DYNAMIC:
+        scale_rows(model, nodes)
+    # The quantiser transposes weights, and then trips on their recorded shapes.
+    for weight in model.graph.initializers.values():
+        weight.type = weight.shape = None
+    onnx_ir.save(model, path)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         os.chdir(scratch)  # onnx refuses to write weights if the working folder has a file of their name
         try:
@@ -46,18 +52,6 @@ def quantize(folder: Path, kind: str) -> str:
 
 def _size(folder: Path) -> int:
     return sum((folder / name).stat().st_size for name in (OnnxSource.MODEL, OnnxSource.WEIGHTS))
-
-
-def _forget_weight_shapes(path: Path) -> None:
-    """The quantiser transposes weights, and then trips on their recorded shapes."""
-    import onnx
-
-    model = onnx.load(path, load_external_data=False)
-    weights = {weight.name for weight in model.graph.initializer}
-    others = [value for value in model.graph.value_info if value.name not in weights]
-    del model.graph.value_info[:]
-    model.graph.value_info.extend(others)
-    onnx.save(model, path)
 
 
 def _dynamic(source: Path, target: Path, nodes: Sequence[Any]) -> None:

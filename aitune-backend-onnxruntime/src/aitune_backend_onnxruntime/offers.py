@@ -19,18 +19,12 @@ def offer_quantizations(target: Target) -> list[Quantization]:
     matrices = sum(weight.numel() for weight in weights if weight.ndim == 2)
     filters = sum(weight.numel() for weight in weights if weight.ndim > 2)
     offers = []
-    # A range measured on each call loses less than a fixed one, but only matmuls are fast with it.
+    # Ranges that are measured on each call lose less than fixed ones, and matmuls are as fast with them.
     if matrices > filters:
-        offers.append(_offer(DYNAMIC, priority=80))
+        offers.append(Quantization(functools.partial(_backend, DYNAMIC), "int8", "row", priority=80, min_seconds=10))
     if filters:
-        offers.append(_offer(STATIC, priority=70))
-    elif matrices:
-        offers.append(_offer(STATIC, priority=40))
+        offers.append(Quantization(functools.partial(_backend, STATIC), "int8", "tensor", priority=70, min_seconds=10))
     return offers
-
-
-def _offer(kind: str, priority: int) -> Quantization:
-    return Quantization(functools.partial(_backend, kind), activations="tensor", priority=priority, min_seconds=10)
 
 
 def _backend(kind: str, kept: tuple[str, ...]) -> ONNXRuntimeBackend:
