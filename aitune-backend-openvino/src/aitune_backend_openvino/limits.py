@@ -32,15 +32,15 @@ def check_integers(array: np.ndarray) -> None:
 def check_model(model: Any) -> None:
     """Raise if an `onnx_ir` model has an operator that OpenVINO gets wrong."""
     from_inputs = {value for value in model.graph.inputs if value.dtype.is_integer()}
-    reasons = {}
+    reasons = set()
     for node in model.graph.all_nodes():
         reads_integers = not from_inputs.isdisjoint(node.inputs)
         if reason := _why_wrong(node, reads_integers):
-            reasons[reason] = None
+            reasons.add(reason)
         if reads_integers and node.op_type not in _COUNTING and not _is_zero_quotient(node):
             from_inputs.update(value for value in node.outputs if value.dtype is None or value.dtype.is_integer())
     if reasons:
-        raise RuntimeError(f"OpenVINO would differ from eager: {'; '.join(reasons)}")
+        raise RuntimeError(f"OpenVINO would differ from eager: {'; '.join(sorted(reasons))}")
 
 
 def _is_zero_quotient(node: Any) -> bool:
