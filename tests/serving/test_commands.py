@@ -19,6 +19,7 @@ from aitune._checkpoint.archive import write_archive
 from aitune.errors import CheckpointError
 from aitune.torch.backend import ONNXRuntimeBackend
 from pretrained_support import aitune_tune, bert, served_here
+from quality_support import Offers, quantizations_of
 from support import mlp, served, small_bert, tokens, tuned
 
 TEXTS = ["a cat", "the quick brown fox jumps", "z"]
@@ -81,6 +82,23 @@ def test_a_checkpoint_needs_nothing_else(folder_of, capsys, tmp_path):
     np.testing.assert_allclose(by_hand.encode(TEXTS), expected, atol=1e-5)
 
 
+def test_a_quality_budget_is_judged_on_the_data_and_goes_into_the_checkpoint(folder_of, register):
+    from sentence_transformers import SentenceTransformer
+
+    Path("texts.txt").write_text("\n".join(f"{a} {b} {c}" for a in TEXTS for b in "abcd" for c in TEXTS))
+    register(Offers(6))
+    with quantizations_of("quality_support"):
+        assert (
+            aitune_tune(folder_of("embedder"), "--data", "texts.txt", "--quality", "cosine=0.99", "--output", "m.ait")
+            == 0
+        )
+    model, eager = ait.from_checkpoint("m.ait"), SentenceTransformer(str(folder_of("embedder")), device="cpu")
+    quality = ait.get_report(model).quality
+    assert (quality.candidate, quality.samples) == ("int6", 27)
+    assert 0.99 < eager.similarity_pairwise(model.encode(TEXTS), eager.encode(TEXTS)).mean()
+    assert not np.allclose(model.encode(TEXTS), eager.encode(TEXTS), atol=1e-6) and served(model)[1] == 0
+
+
 def test_remote_code_runs_only_when_told_and_never_from_a_checkpoint(capsys, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.syspath_prepend(tmp_path / "modules")
@@ -132,6 +150,10 @@ def test_a_checkpoint_that_names_other_code_is_refused(checkpoint_of, name, memb
         (["--column", "text"], "--column names a column"),
         (["--device", "abacus"], "is not a device"),
         (["--time-budget", "0"], "must be positive"),
+        (["--quality", "cosine"], "a metric and a number"),
+        (["--quality", "agreement=99"], "below 1"),
+        (["--quality", "accuracy=0.9"], "agreement"),
+        (["--quality", "agreement=0.9"], "with --data"),
         (["--task", "image-classification"], "cannot be loaded for image-classification"),
     ],
 )

@@ -183,7 +183,7 @@ def test_scores_logits_and_the_cache_are_returned_and_not_overwritten(name, devi
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"num_beams": 2}, "not tuned"),
+        ({"prompt_lookup_num_tokens": 2}, "not tuned"),
         ({"use_cache": False}, "cache of its own, or none"),
         ({"cache_implementation": "static", "disable_compile": True, "return_dict_in_generate": True}, "its own"),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, "output_hidden_states"),
@@ -193,7 +193,8 @@ def test_scores_logits_and_the_cache_are_returned_and_not_overwritten(name, devi
     ],
 )
 def test_other_options_run_the_original(llama, options, reason):
-    same(llama, prompts(llama[0], 4, 6), **{"max_new_tokens": 5, **options})
+    lengths = [6] if "prompt_lookup_num_tokens" in options else [4, 6]
+    same(llama, prompts(llama[0], *lengths), **{"max_new_tokens": 5, **options})
     assert served(llama[1])[0] == 0 and reason in str(ait.stats(llama[1])["reasons"])
 
 
@@ -420,9 +421,9 @@ def test_a_release_that_renames_something_runs_the_original(name, monkeypatch, w
 @pytest.mark.parametrize("recorded", [False, True])
 def test_a_generate_that_falls_back_takes_no_cache_apart_and_warns_in_a_line(recorded, monkeypatch, warned):
     model, keyed = build("llama"), []
-    batch, options = prompts(model, 5, 7), {"num_beams": 2, "max_new_tokens": 9, "min_new_tokens": 9}
+    batch, options = prompts(model, 7), {"prompt_lookup_num_tokens": 2, "max_new_tokens": 9, "min_new_tokens": 9}
     function = functools.partial(model.generate, **options) if recorded else None
-    fast = tuned(model, batch, inference_function=function, batch_sizes=[2])
+    fast = tuned(model, batch, inference_function=function, batch_sizes=[1])
     extend_key, own = dispatcher.extend_key, state_of(fast).dispatcher
 
     def counted(values, *rest):
@@ -433,7 +434,7 @@ def test_a_generate_that_falls_back_takes_no_cache_apart_and_warns_in_a_line(rec
     monkeypatch.setattr(dispatcher, "extend_key", counted)
     same((model, fast), batch, **options)
     # Where such calls were recorded, the model's parts are tuned and count for themselves.
-    assert len(keyed) == 1 and own.stats.reasons.total() == (0 if recorded else 9)
+    assert len(keyed) == 1 and (own.stats.reasons.total() == 0 if recorded else own.stats.reasons.total() > 4)
     assert recorded or (f"a DynamicCache as {CACHE}, and no tuned call" in warned() and "Tune with" not in warned())
 
 

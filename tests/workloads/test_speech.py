@@ -5,19 +5,25 @@ import aitune.torch as ait
 from support import served, tuned
 
 
+def tone(hertz, seconds):
+    return np.sin(2 * np.pi * hertz * np.arange(16000 * seconds, dtype=np.float32) / 16000)
+
+
 @pytest.mark.slow
-def test_whisper_through_a_pipeline():
+def test_whisper_through_a_pipeline_with_beams_timestamps_and_long_audio():
     from transformers import pipeline
 
     pipe = pipeline("automatic-speech-recognition", "openai/whisper-tiny", device="cpu")
-    options = {"max_new_tokens": 5, "language": "en", "num_beams": 1}
 
-    def transcribe(sounds):
-        return [pipe(np.asarray(sound), generate_kwargs=dict(options))["text"] for sound in sounds]
+    def transcribe(sounds, **options):
+        options = {"max_new_tokens": 4, "language": "en", **options}
+        return [pipe(np.asarray(sound), return_timestamps=True, generate_kwargs=dict(options)) for sound in sounds]
 
-    seconds = np.linspace(0, 1, 16000, dtype=np.float32)
-    low, high = (np.sin(2 * np.pi * hertz * seconds)[None] for hertz in (220, 900))
-    expected = transcribe(high)
-    tuned(pipe, low, inference_function=transcribe, batch_sizes=[1])
-    assert "model.generate" in {module.name for module, graph in ait.get_report(pipe).graphs() if graph.selected}
-    assert transcribe(high) == expected and served(pipe)[0] > 0 == served(pipe)[1]
+    def unseen():
+        """The first with the pipeline's own five beams."""
+        return transcribe([tone(900, 2)]), transcribe([tone(700, 37)], num_beams=1)
+
+    expected, samples = unseen(), [tone(220, 1), tone(300, 31)]
+    tuned(pipe, samples, inference_function=lambda sounds: transcribe(sounds, num_beams=1), batch_sizes=[1])
+    assert unseen() == expected
+    assert served(pipe)[0] >= 6 and ait.stats(pipe)["reasons"] == {}

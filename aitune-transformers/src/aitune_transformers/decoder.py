@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -12,7 +12,7 @@ import torch
 from aitune.errors import CorrectnessCheckError, NotCoveredError
 from aitune.plugin import Tolerance, TunedStep
 from aitune_transformers.batch import Context
-from aitune_transformers.prefill import Prefilled, padded_prefill, prefill
+from aitune_transformers.prefill import Prefilled, padded_prefill, prefill, prefill_more
 from aitune_transformers.request import Request
 from aitune_transformers.runner import ModelRunner
 from aitune_transformers.workspace import Plan, Pool, Workspace, bucket
@@ -77,11 +77,11 @@ class Decoder:
         self, request: Request, layout: Layout, pool: Pool, plain: Callable[..., Any], tuned: TunedStep | None = None
     ) -> None:
         self._request, self._layout, self._pool, self._plain, self._tuned = request, layout, pool, plain, tuned
-        self._filled = request.prompt_length
+        self.filled = request.prompt_length
 
     def __enter__(self) -> Decoder:
         with room_needed():
-            self._runner = ModelRunner(self._take(self._filled + FIRST_ROOM), self._plain)
+            self._runner = ModelRunner(self._take(self.filled + FIRST_ROOM), self._plain)
         self._runner.use_tuned(self._tuned)
         return self
 
@@ -120,7 +120,7 @@ class Decoder:
         # Masked entries still count where they hold NaN, and may be another caller's.
         for name in inputs.keys() - {"tokens", "index", "mask", "positions"}:
             inputs[name].zero_()
-        inputs["index"].fill_(self._filled)
+        inputs["index"].fill_(self.filled)
         inputs["mask"].fill_(True)
         if request.mask is not None:
             _put(inputs["mask"], request.mask)
@@ -146,7 +146,7 @@ class Decoder:
     def _replay_prefill(self) -> bool:
         """A short prompt's pass is bound by the host, so it is padded to a bucket and replayed."""
         request, space = self._request, self._space
-        batch, length = len(request.input_ids), min(bucket(self._filled, PROMPT_STEP), space.length)
+        batch, length = len(request.input_ids), min(bucket(self.filled, PROMPT_STEP), space.length)
         suits = request.positions is not None and request.arguments.get("logits_to_keep") == 1
         suits = suits and not request.prompt_inputs
         short = batch * length <= _MAX_CAPTURED_PROMPT
@@ -161,7 +161,7 @@ class Decoder:
         _put(prompt["input_ids"].zero_(), request.input_ids)
         _put(prompt["position_ids"].zero_(), request.positions.expand(batch, -1))
         prompt["attention_mask"].copy_(space.inputs["mask"][:, :length])
-        prompt["logits_to_keep"].fill_(self._filled - 1)
+        prompt["logits_to_keep"].fill_(self.filled - 1)
         if space.replay(length):
             return True
         if not self._runner.may_capture(length):
@@ -177,17 +177,48 @@ class Decoder:
 
     def advance(self, tokens: torch.Tensor, may_wait: bool) -> torch.Tensor:
         """As `ModelRunner.step`."""
-        if self._filled == self._space.length:
+        if self.filled == self._space.length:
             self._grow()
-        self._filled += 1
+        self.filled += 1
         return self._runner.step(tokens, may_wait)
+
+    @property
+    def room(self) -> int:
+        """How many tokens `look_ahead` may take. None while the step is checked, or answers otherwise than the model."""
+        wanted = self._request.prompt_length + self._request.new_tokens - 1
+        return min(self._space.length, wanted) - self.filled if self._runner.is_interchangeable else 0
+
+    def look_ahead(self, tokens: Sequence[int]) -> torch.Tensor:
+        """The logits after each of one sequence's next `tokens`. Their entries count only after a `skip` each."""
+        inputs, end = self._space.inputs, self.filled + len(tokens)
+        done = prefill_more(self._request.model, inputs, self.filled, tokens)
+        for name, layers in done.caches.items():
+            inputs[name][:, :, :, self.filled : end] = torch.stack([new[:, :, self.filled :] for new in layers], dim=1)
+        return done.logits
+
+    def step_agrees(self, tokens: Sequence[int], logits: torch.Tensor) -> bool:
+        """Whether the untuned step gives the last of the logits that `look_ahead` has just returned."""
+        inputs, count = self._space.inputs, len(tokens) - 1
+        last = {name: inputs[name] + count for name in ("index", "positions")}
+        last["tokens"] = torch.full_like(inputs["tokens"], tokens[-1])
+        return _agree(same_code_tolerance(self._request.model.dtype), self._plain(**inputs | last)[0], logits[-1:])
+
+    def skip(self) -> None:
+        self.filled += 1
+        self._runner.move(1)
+
+    def reorder(self, parents: torch.Tensor) -> None:
+        """Each row goes on from that of its parent. They are beams of one prompt, so only new entries differ."""
+        for name in ("keys", "values"):
+            generated = self._space.inputs[name][:, :, :, self._request.prompt_length : self.filled]
+            generated.copy_(generated.index_select(0, parents))
 
     def raise_if_overflowed(self) -> None:
         self._runner.raise_if_overflowed()
 
     def _grow(self) -> None:
         self.raise_if_overflowed()
-        old, self._runner = self._space, ModelRunner(self._take(self._filled + self._filled // 4 + 1), self._plain)
+        old, self._runner = self._space, ModelRunner(self._take(self.filled + self.filled // 4 + 1), self._plain)
         for name, tensor in self._space.inputs.items():
             _put(tensor.fill_(name == "mask"), old.inputs[name])
         self._pool.give_back(old)
@@ -198,7 +229,7 @@ class Decoder:
 
     def context(self) -> Context:
         """A copy of what a decoder-only call has seen, from which a `Batch` can go on."""
-        return Context.within(self._space, slice(None), slice(self._filled)).clone()
+        return Context.within(self._space, slice(None), slice(self.filled)).clone()
 
     def fill(self, cache: Any, entries: int) -> None:
         """Leave in transformers' own empty cache what eager would have, in tensors that the caller may keep."""

@@ -1,4 +1,4 @@
-"""Fast `generate`: takes over transformers' loop for greedy search and sampling, and leaves it all the rest."""
+"""Fast `generate`: takes over transformers' loops for greedy search, sampling and beams, and leaves it all the rest."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from transformers import GenerationMixin
 from aitune.errors import NotCoveredError
 from aitune.plugin import Sample, TunedStep
 from aitune_transformers.batch import Batch
+from aitune_transformers.beams import check_beams_are_covered, search_beams
 from aitune_transformers.decoder import PROMPT_STEP, Decoder, Layout, enlarged, reads_text, same_code_tolerance
 from aitune_transformers.loop import Sequences, decode
 from aitune_transformers.pipelines import ModelAdapter
@@ -24,6 +25,7 @@ from aitune_transformers.prefill import prefill
 from aitune_transformers.request import Request, with_rows
 from aitune_transformers.runner import ModelRunner
 from aitune_transformers.scheduler import Call, Scheduler
+from aitune_transformers.speculation import Record
 from aitune_transformers.step import DecodeStep
 from aitune_transformers.teacher_forcing import greedy, logits_along
 from aitune_transformers.workspace import Pool, Workspace, bucket
@@ -49,6 +51,7 @@ class _Findings:
     layouts: dict[Any, Layout | str] = attrs.Factory(dict)  # by kind of call, or why that kind falls back to eager
     compared: set[Any] = attrs.Factory(set)  # kinds, each with a bucket of prompt lengths
     batches: dict[Any, bool] = attrs.Factory(dict)  # by kind, whether padding in a batch leaves its logits alone
+    guessing: Record = attrs.Factory(Record)
     refusal: str = ""
 
 
@@ -65,8 +68,8 @@ def _or_eager() -> Iterator[None]:
 
 
 class GenerationAdapter(ModelAdapter):
-    # `generate` prepares the inputs, processors and criteria, and then calls this. Beam search calls another.
-    method = "_sample"
+    # `generate` prepares the inputs, processors and criteria, and then calls one of these.
+    method, more_methods = "_sample", ("_beam_search",)
     step_name = "generate"
     step: DecodeStep
 
@@ -115,7 +118,8 @@ class GenerationAdapter(ModelAdapter):
             layout, again = self._layout(request, request.kind()), request.unused()
         result = request.run_original()
         sequences = result if isinstance(result, torch.Tensor) else result.sequences
-        tokens = sequences[:, request.input_ids.shape[1] :][:, :_RECORDED_TOKENS].clone()
+        # Of the beams, only the best come back.
+        tokens = with_rows(sequences[:, request.input_ids.shape[1] :][:, :_RECORDED_TOKENS], len(request.input_ids))
         turns = itertools.cycle([False, True])
 
         def sampled(**inputs: torch.Tensor) -> Any:
@@ -132,6 +136,8 @@ class GenerationAdapter(ModelAdapter):
         with _or_eager():
             request = Request.of(self._model, *args, **kwargs)
             sequences = Sequences(request)
+        if request.has_beams:
+            check_beams_are_covered(self._model)
         if not _may_join_a_batch(sequences):
             return self._serve(step, self._pool, request)
         with self._scheduler.caller():
@@ -143,7 +149,7 @@ class GenerationAdapter(ModelAdapter):
             layout = self._layout(request, kind)
         with Decoder(request, layout, pool, self.step.forward, step) as decoder:
             self._check(request, kind, layout, step.audit_is_due())  # only now, when tuned code is known to take it
-            return _decode_alone(request, decoder, step.may_capture)
+            return _decode_alone(request, decoder, step.may_capture, self._findings.guessing)
 
     def _serve_among_others(self, step: TunedStep, sequences: Sequences) -> Any:
         """A call runs in its own thread for as long as it is the only one, and then moves to the scheduler."""
@@ -159,7 +165,7 @@ class GenerationAdapter(ModelAdapter):
         if not should_join():
             with Decoder(request, layout, self._pool, self.step.forward, step) as decoder:
                 call.check()
-                if decode(sequences, decoder, step.may_capture, should_join):
+                if decode(sequences, decoder, step.may_capture, should_join, self._findings.guessing):
                     return sequences.finish(decoder)
                 call.context = decoder.context()
         self._scheduler.run(call)
@@ -259,16 +265,20 @@ class GenerationAdapter(ModelAdapter):
         return ""
 
 
-def _decode_alone(request: Request, decoder: Decoder, is_alone: Callable[[], bool]) -> Any:
+def _decode_alone(
+    request: Request, decoder: Decoder, is_alone: Callable[[], bool], guessing: Record | None = None
+) -> Any:
+    if request.has_beams:
+        return search_beams(request, decoder)
     sequences = Sequences(request)
-    decode(sequences, decoder, is_alone, lambda: False)
+    decode(sequences, decoder, is_alone, lambda: False, guessing)
     return sequences.finish(decoder)
 
 
 def _may_join_a_batch(sequences: Sequences) -> bool:
     """The scheduler's thread runs none of the user's code, keeps no cache to return, and uses the default stream."""
     request, device = sequences.request, sequences.ids.device
-    if request.has_source or request.positions is None or request.config.return_dict_in_generate:
+    if request.has_source or request.has_beams or request.positions is None or request.config.return_dict_in_generate:
         return False
     on_default_stream = device.type != "cuda" or torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
     return on_default_stream and not sequences.runs_user_code

@@ -11,6 +11,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 
 from aitune_transformers.decoder import Decoder
 from aitune_transformers.request import Request
+from aitune_transformers.speculation import Record, Speculator
 from aitune_transformers.step import CACHE
 
 
@@ -107,16 +108,23 @@ class Sequences:
 
 
 def decode(
-    sequences: Sequences, decoder: Decoder, is_alone: Callable[[], bool], should_pause: Callable[[], bool]
+    sequences: Sequences,
+    decoder: Decoder,
+    is_alone: Callable[[], bool],
+    should_pause: Callable[[], bool],
+    guessing: Record | None = None,
 ) -> bool:
     """Extend `sequences` to their end, or until `should_pause`. Returns whether they have ended.
 
-    Among other threads, the generator is not wound back.
+    Among other threads, the generator is not wound back. With a record of `guessing`, prompt lookup may save steps.
     """
     request = sequences.request
     # If nobody sees the tokens as they come, eager can still start the call again, so nothing has to be known at once.
     is_late = request.streamer is None and not sequences.runs_user_code and sequences.ids.is_cuda
     ending = _Ending(sequences.ids.device, is_late)
+    stepper: Decoder | Speculator = decoder
+    if guessing and _may_guess(sequences):
+        stepper = Speculator(decoder, sequences.ids[0].tolist(), guessing)
     logits = decoder.prefill()
     while True:
         sequences.extend(logits)
@@ -127,13 +135,22 @@ def decode(
         if should_pause():
             decoder.raise_if_overflowed()
             return bool(sequences.ended.all())
-        logits = decoder.advance(sequences.last_tokens, may_wait=not is_late)
+        logits = stepper.advance(sequences.last_tokens, may_wait=not is_late)
     decoder.raise_if_overflowed()
     if ending.surplus:
         sequences.drop_last()
         if request.config.do_sample and is_alone():
             ending.undo_draw()
     return True
+
+
+def _may_guess(sequences: Sequences) -> bool:
+    """A pass runs the model's own code, which on a GPU takes as long as many steps. In half precision it would also
+    round otherwise than the step, and the text would then depend on timings."""
+    request = sequences.request
+    is_plain = sequences.rows == 1 and request.positions is not None and not request.has_source
+    suits_model = sequences.ids.is_cpu and request.model.dtype == torch.float32
+    return is_plain and suits_model and not sequences.runs_user_code
 
 
 def _is_the_limit(criterion: Any, request: Request) -> bool:

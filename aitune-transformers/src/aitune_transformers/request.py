@@ -27,7 +27,7 @@ _CHANGING_ROPES = ("dynamic", "longrope")
 
 @attrs.frozen(eq=False, slots=False)
 class Request:
-    """The arguments of `_sample`, which `generate` calls for greedy search and sampling once it has prepared them."""
+    """The arguments of `_sample` or `_beam_search`, which `generate` calls once it has prepared them."""
 
     model: Any
     input_ids: torch.Tensor
@@ -89,6 +89,10 @@ class Request:
     @property
     def has_source(self) -> bool:
         return bool(self.model.config.is_encoder_decoder)
+
+    @property
+    def has_beams(self) -> bool:
+        return bool((self.config.num_beams or 1) > 1)
 
     @property
     def new_tokens(self) -> int:
@@ -158,7 +162,12 @@ class Request:
         return attrs.evolve(self, input_ids=with_rows(self.input_ids, count), arguments=arguments)
 
     def run_original(self) -> Any:
-        return self.model._sample(
+        return self.run_on(self.model)
+
+    def run_on(self, model: Any) -> Any:
+        if self.has_beams:
+            return model._beam_search(self.input_ids, self.processors, self.criteria, self.config, **self.arguments)
+        return model._sample(
             self.input_ids, self.processors, self.criteria, self.config, streamer=self.streamer, **self.arguments
         )
 

@@ -35,6 +35,11 @@ class ModelRunner:
     def is_tuned(self) -> bool:
         return self._code is not None
 
+    @property
+    def is_interchangeable(self) -> bool:
+        """Whether the model's own code may answer in the place of the step's."""
+        return bool(self._code and not self._code.checking and not self._code.is_lossy)
+
     def may_capture(self, name: Hashable) -> bool:
         return bool(self._tuned and self.space.can_capture(name) and self._tuned.may_capture())
 
@@ -55,7 +60,7 @@ class ModelRunner:
         if may_wait and self._code and self._has_overflowed():
             self._code.note_non_finite()
             space.peak.zero_()
-            self._move(-1)
+            self.move(-1)
             self._advance(self._plain)
         return space.logits
 
@@ -80,9 +85,9 @@ class ModelRunner:
         self.space.logits.copy_(logits)
         inputs["keys"].index_copy_(3, inputs["index"][None], keys)
         inputs["values"].index_copy_(3, inputs["index"][None], values)
-        self._move(1)
+        self.move(1)
 
-    def _move(self, count: int) -> None:
+    def move(self, count: int) -> None:
         inputs = self.space.inputs
         inputs["index"] += count
         if "positions" in inputs:

@@ -39,6 +39,7 @@ def _led(
 
     config = copy.copy(request.config)
     config.do_sample = config.return_dict_in_generate = False
+    config.num_beams = 1  # each beam is a row of its own here
     criteria = StoppingCriteriaList([MaxLengthCriteria(request.input_ids.shape[1] + count)])
     processors = LogitsProcessorList([force])
     led = attrs.evolve(request.unused(), processors=processors, criteria=criteria, config=config, streamer=None)

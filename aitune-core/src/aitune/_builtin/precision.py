@@ -1,4 +1,4 @@
-"""Lower precision and channels-last, as transforms."""
+"""Other precisions and channels-last, as transforms."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 
 from aitune._backend.transforms import Transform
 from aitune._base.torch_private import operator_name
+from aitune._capture.fp32 import HALF, widened
 from aitune._spec.codec import dtype_name, named_dtype
 from aitune._spec.graph import GraphSpec, Sample, cloned
 from aitune._spec.operators import Observer
@@ -97,6 +98,25 @@ class Autocast(Precision):
 
     def describe(self) -> str:
         return f"{super().describe()} autocast"
+
+
+class Widened(Transform):
+    """A half-precision module in fp32, for a CPU that has to emulate half precision."""
+
+    transform_id = "aitune.widened"
+    repeatable = True
+
+    def apply(self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample]) -> torch.nn.Module:
+        return converted_copy(module, widened)
+
+    def adapt_inputs(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [widened(tensor) for tensor in tensors]
+
+    def copied_bytes(self, module: torch.nn.Module) -> int:
+        return sum(2 * weight.nbytes for weight in module.parameters() if weight.dtype in HALF)
+
+    def describe(self) -> str:
+        return "fp32"
 
 
 class ChannelsLast(Transform):

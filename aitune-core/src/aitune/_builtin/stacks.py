@@ -10,7 +10,13 @@ from aitune._backend.backend import Backend, Target
 from aitune._backend.transforms import Transform, Transformed
 from aitune._base.host import cpu_features
 from aitune._builtin.cuda_graphs.backend import CudaGraphs
-from aitune._builtin.precision import Autocast, ChannelsLast, Precision
+from aitune._builtin.precision import Autocast, ChannelsLast, Precision, Widened
+
+# The features with which a CPU multiplies in half precision.
+_NATIVE_ON_CPU = {
+    torch.bfloat16: {"amx_bf16", "avx512_bf16", "bf16"},
+    torch.float16: {"amx_fp16", "avx512_fp16", "asimdhp"},
+}
 
 
 def precisions(target: Target) -> list[Transform]:
@@ -25,13 +31,20 @@ def precisions(target: Target) -> list[Transform]:
     return [Precision(torch.bfloat16)] if target.device.type == "cpu" and "amx_bf16" in cpu_features() else []
 
 
+def _widenings(target: Target) -> list[Transform]:
+    if target.device.type != "cpu" or target.graph_spec.autocast:
+        return []
+    slow = {dtype for dtype, features in _NATIVE_ON_CPU.items() if features.isdisjoint(cpu_features())}
+    return [Widened()] if any(weight.dtype in slow for weight in target.module.parameters()) else []
+
+
 def with_default_wrappers(make: Callable[[], Backend], target: Target) -> list[Backend]:
     """Backends from `make` in the usual wrappers, the fastest in expectation first and the bare one last."""
     if target.graph_spec.output_spec is None:
         return [make()]
     convolves = any(isinstance(part, torch.nn.Conv2d) for part in target.module.modules())
     layout: list[Transform] = [ChannelsLast()] if convolves else []
-    steps = [[precision, *layout] for precision in precisions(target)]
+    steps = [[precision, *layout] for precision in (*_widenings(target), *precisions(target))]
     if layout:
         # A module that views its activations fails in channels-last.
         steps += [step[:1] for step in steps[:1]] + [layout]

@@ -18,6 +18,7 @@ import torch
 from aitune._base.host import device_of, synchronized_time, timed
 from aitune._base.intercept import Args, Kwargs, Proceed, intercepting
 from aitune._capture.recording import Recording, SampleBudget
+from aitune._runtime.adapter import methods_of
 from aitune._runtime.scope import current_scope, diverted
 from aitune._runtime.takeover import DECLINED, offer_to_adapter
 from aitune._runtime.wrapper_state import WrapperState
@@ -151,7 +152,8 @@ class Recorder:
         with contextlib.ExitStack() as stack:
             stack.enter_context(intercepting(forward, wrapped.module, "forward"))
             if wrapped.step and wrapped.adapter:  # on the class, where libraries look it up
-                stack.enter_context(intercepting(method, type(wrapped.module), wrapped.adapter.method))
+                for name in methods_of(wrapped.adapter):
+                    stack.enter_context(intercepting(method, type(wrapped.module), name))
             yield
 
     def run(

@@ -30,6 +30,8 @@ class ModuleAdapter:
 
     method: str = ""
     """The method of the module's class to take over, if any."""
+    more_methods: Sequence[str] = ()
+    """Others that repeat the same step. Their calls go to `record` and `serve` too, which tell them by the arguments."""
     step: torch.nn.Module | None = None
     """What that method repeats. It holds the module, and no weights of its own."""
     step_name: str = "step"
@@ -69,6 +71,10 @@ class ModuleAdapter:
     def rehearsals(self) -> Sequence[EndToEndCase]:
         """The earlier name of `end_to_end_cases`. Define either."""
         return ()
+
+
+def methods_of(adapter: ModuleAdapter) -> list[str]:
+    return [adapter.method, *adapter.more_methods]
 
 
 def adapter_for(module: torch.nn.Module) -> ModuleAdapter | None:

@@ -12,7 +12,7 @@ import torch
 
 from aitune._base.text import printable
 from aitune._base.torch_private import COMPILED_CALL
-from aitune._runtime.adapter import adapter_for
+from aitune._runtime.adapter import adapter_for, methods_of
 from aitune._runtime.takeover import take_over
 from aitune._runtime.wrapper_state import WrapperState
 
@@ -158,7 +158,8 @@ def _wrap(module: Any) -> Module:
     if adapter := adapter_for(module):
         wrapped.adapt(adapter)
         if wrapped.step:
-            take_over(type(wrapper), type(module), adapter.method)
+            for name in methods_of(adapter):
+                take_over(type(wrapper), type(module), name)
     object.__setattr__(wrapper, "__dict__", module.__dict__)
     object.__setattr__(wrapper, "_aitune_state", wrapped)
     object.__setattr__(wrapper, "_aitune_own_forward", wrapped.make_forward())

@@ -34,6 +34,8 @@ class StepRunner:
             config.guard_non_finite and code and code.watch and runner.variant.check.tolerance
         )
         """Whether the loop should look for NaN and infinity, which it can do without waiting at every step."""
+        self.is_lossy = runner.variant.check.is_lossy
+        """Whether it was judged under `quality=`, so that eager's answers may be far from its own."""
 
     @property
     def checking(self) -> bool:

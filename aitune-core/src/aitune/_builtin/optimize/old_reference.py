@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from aitune._base.intercept import Args, Kwargs, Proceed, intercepting
+from aitune._runtime.adapter import methods_of
 from aitune._runtime.module import Module, state_of
 from aitune._runtime.scope import current_scope
 from aitune._runtime.takeover import DECLINED, offer_to_adapter
@@ -32,7 +33,8 @@ def through_wrapper(function: Callable[..., Any], wrapper: Module) -> Callable[.
 
     routes = {"forward": functools.partial(route, lambda args, kwargs: wrapper.forward(*args, **kwargs))}
     if wrapped.step and wrapped.adapter:
-        routes[wrapped.adapter.method] = functools.partial(route, functools.partial(offer_to_adapter, wrapped))
+        to_adapter = functools.partial(route, functools.partial(offer_to_adapter, wrapped))
+        routes |= dict.fromkeys(methods_of(wrapped.adapter), to_adapter)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:

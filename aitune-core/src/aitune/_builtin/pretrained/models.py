@@ -16,7 +16,7 @@ def load_model(source: str, task: str, device: torch.device, trust_remote_code: 
         return cls(source, device=str(device), trust_remote_code=trust_remote_code).eval()
     if task in (tasks.TEXT_TO_IMAGE, tasks.UNCONDITIONAL):
         return load_diffusion(source, trust_remote_code=trust_remote_code).to(device)
-    # The speech pipeline's default of five beams would run untuned.
+    # The speech pipeline's default of five beams is five times the work.
     options = {"num_beams": 1} if task == tasks.TRANSCRIPTION else {}
     make = library("transformers").pipeline
     pipeline = make(task, source, device=device, trust_remote_code=trust_remote_code, **options)
