@@ -56,7 +56,7 @@ def test_layers_that_fill_a_cache_are_not_compiled():
     from transformers import LlamaConfig, LlamaForCausalLM
 
     model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, **SIZES)).eval()
-    with pytest.raises(BackendUnavailableError, match=r"model\.layers\.0: it changes its arguments"):
+    with pytest.raises(BackendUnavailableError, match=r"model\.layers\.0: it takes a DynamicCache"):
         by_blocks(model, torch.randint(100, (2, 5)), inference_function=model)
 
 

@@ -130,6 +130,32 @@ def test_a_diffusers_model_keeps_its_code_when_its_lora_is_replaced_or_scaled():
     assert Traced.builds == builds
 
 
+@torch.no_grad()
+def test_a_patched_forward_with_state_sees_only_the_users_calls(pair):
+    fast, model = pair
+    seen, forward = [], model.blocks[0].forward
+    model.blocks[0].forward = lambda x: seen.append(x) or forward(x) * len(seen)
+    for _ in range(3):
+        fast(torch.randn(2, 8))
+    assert len(seen) == 3 and served(fast) == (0, 3)
+
+
+@torch.no_grad()
+def test_a_new_part_that_counts_its_calls_is_left_to_eager(pair):
+    class Counting(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x
+
+    fast, model = pair
+    model.head = Counting().eval()
+    for _ in range(3):
+        fast(torch.randn(2, 8))
+    assert model.head.calls == 3 and served(fast) == (0, 3)
+
+
 def test_a_checkpoint_holds_the_new_weights_and_a_loaded_model_takes_more(pair):
     fast, model = pair
     model.load_state_dict(stack().state_dict(), assign=True)

@@ -7,9 +7,9 @@ import aitune
 import aitune.torch as ait
 from aitune._backend import job_pool
 from aitune._search import candidates, schedule
-from aitune.plugin import Candidate, Job
+from aitune.plugin import Candidate, Job, Precision, Transformed
 from aitune.torch.tune_strategy import FastestStrategy
-from support import Clock, Costly, Paced, trials
+from support import Clock, Costly, Paced, Snapshot, mlp, trials
 
 
 class Compiled(Paced):
@@ -74,6 +74,21 @@ def test_they_go_ahead_if_it_does_not_beat_eager(search):
 
 def test_they_go_ahead_if_it_fails(search):
     assert search([1, ["fails"]])[0] == ["failed", "slower", "selected", "slower"]
+
+
+def test_its_error_in_a_lower_precision_rules_out_no_whole_build(monkeypatch):
+    def narrow(backend):
+        return Transformed(backend, [Precision(torch.float16)])
+
+    offers = [
+        Candidate(
+            narrow(Snapshot(lambda results: tuple(map(torch.neg, results)), "blocks")), 90, "a", builds_alone=True
+        ),
+        Candidate(narrow(Snapshot(name="whole")), 70, "a"),
+    ]
+    monkeypatch.setattr(candidates, "collect_offers", lambda _: candidates.Offers(offers, []))
+    fast = ait.optimize(mlp(), torch.randn(2, 8), strategy=FastestStrategy().enable_performance_validation(False))
+    assert [trial.status for trial in trials(fast).values()] == ["inaccurate", "selected"]
 
 
 def test_those_that_hang_leave_the_others_half_of_the_time(search):

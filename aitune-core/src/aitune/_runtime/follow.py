@@ -110,7 +110,8 @@ def _rebound(variant: Variant, backend: FollowsChanges, module: torch.nn.Module)
         if check.trace:
             state = ModuleState(module)
             check = attrs.evolve(check, trace=trace_of(module, graph, check.trace.shapes))
-            if state.updated():  # as a batch norm in training mode does
-                state.restore()
+            # A CUDA graph would not replay what it does to its own state.
+            if state.updated() or state.written():
+                state.restore(attributes=True)
                 return None
         return Variant(rebound, module, graph, check, variant.volatile)

@@ -148,6 +148,8 @@ def _why_pruned(search: Search, recipe: Recipe, earlier: Sequence[Recipe]) -> st
     # It would round like one of its group that was inaccurate. If another candidate was correct at that
     # precision, the fault may be that one's own, so it takes two.
     alike = [other for other in earlier if recipe.precisions and other.precisions == recipe.precisions]
+    # One that builds alone is built in another way, so its fault says nothing about those that do not.
+    alike = [other for other in alike if recipe.builds_alone or not other.builds_alone]
     inaccurate = [other for other in _same_group(recipe, alike) if progress[other].trial.status == "inaccurate"]
     forgiven = 1 if any(progress[other].stage is Stage.CORRECT for other in alike) else 0
     if len(inaccurate) > forgiven:

@@ -123,10 +123,14 @@ class Blockwise(Backend, FollowsChanges):
 
     def _bind(self, module: torch.nn.Module, graph_spec: GraphSpec, bindings: Bindings) -> Blockwise:
         self.graph_spec, self._bindings, self._copy = graph_spec, bindings, bound_copy(module, bindings)
+        self._patches = _patched_forwards(module)
         return self
 
     def rebound(self, module: torch.nn.Module) -> Backend | None:
         """Each block keeps its code if it still has its kind's signature, and otherwise runs eager."""
+        # A new patch may keep state out of sight, as diffusers' caches do, which any trial call would disturb.
+        if _patched_forwards(module).keys() - self._patches.keys():
+            return None
         parts = dict(module.named_modules())
         blocks = {name: parts[name] for code in self._bindings for name in code.kind.blocks if name in parts}
         bindings: Bindings = {code: _matching(code, blocks) for code in self._bindings}
@@ -182,6 +186,11 @@ def _load_code(saved: dict[str, Any], folder: Path, module: torch.nn.Module, dev
     # A signature holds only for the software that took it, so none is saved.
     kind = Kind(spec, tuple(saved["blocks"]), shapes, Signer(spec, shapes).sign(weights))
     return KindCode(kind, saved["layout"], backend, runner_of(backend, graph))
+
+
+def _patched_forwards(module: torch.nn.Module) -> dict[int, Any]:
+    """By id, the `forward`s that were set on instances."""
+    return {id(patch): patch for part in module.modules() if (patch := vars(part).get("forward")) is not None}
 
 
 def _matching(code: KindCode, blocks: dict[str, torch.nn.Module]) -> list[str]:

@@ -22,10 +22,11 @@ from aitune._capture.task import Task
 from aitune._spec.calls import inference
 from aitune._spec.graph import GraphSpec, Sample, Shapes, cloned, shapes_of, tracing_example
 from aitune._spec.state import ModuleState
-from aitune._spec.tree import flatten
+from aitune._spec.tree import flatten, kind_of
 
 # Each costs an export and a compile job. A U-Net has about a dozen.
 MAX_KINDS = 16
+_SETS_ATTRIBUTES = "its attributes are set while the model runs"
 
 
 @attrs.frozen(eq=False)
@@ -59,8 +60,8 @@ class _Group:
 
 def survey(module: torch.nn.Module, graph: GraphSpec, data: Sequence[Sample]) -> Survey:
     blocks, found = find_blocks(module), Survey()
-    groups, stateful = _record(module, blocks, graph, data) if blocks else ([], set())
-    found.leave_eager(sorted(stateful), "its attributes are set while the model runs")
+    groups = _record(module, blocks, graph, data, found) if blocks else []
+    stateful = set(found.reasons)
     for group in _most_repeated(groups, lambda group: group.names, found):
         if names := [name for name in group.names if name not in stateful]:
             for task in learn_tasks(blocks[names[0]], names[0], group.recording, {}, may_split=False):
@@ -82,17 +83,23 @@ def _most_repeated(items: list[Any], names_of: Callable[[Any], Sequence[str]], f
 
 
 def _record(
-    module: torch.nn.Module, blocks: dict[str, torch.nn.Module], graph: GraphSpec, data: Sequence[Sample]
-) -> tuple[list[_Group], set[str]]:
-    """Run a copy of the model. Also names the blocks whose attributes were set, by themselves or by the model."""
+    module: torch.nn.Module, blocks: dict[str, torch.nn.Module], graph: GraphSpec, data: Sequence[Sample], found: Survey
+) -> list[_Group]:
+    """Run a copy of the model. The blocks that keep state, in their attributes or in a cache, are left eager."""
     copy, budget = copy_for_tracing(module), SampleBudget()
     groups: dict[Hashable, _Group] = {}
     group_of: dict[str, _Group] = {}
     states: dict[str, ModuleState] = {}
-    stateful: set[str] = set()
     batch_size = 1
 
     def record(name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if states[name].written():
+            found.leave_eager([name], _SETS_ATTRIBUTES)
+        # Before anything is recorded: each layer's sample would hold a copy of the whole cache.
+        if caches := [type(x) for x in (*args, *kwargs.values()) if kind_of(type(x)) == "adapted"]:
+            found.leave_eager([name], f"it takes a {caches[0].__name__}")
+        if name in found.reasons:
+            return forward(*args, **kwargs)
         if name not in group_of:
             tensors, tree = flatten((args, kwargs))
             key = structure_of(blocks[name]), tree, tuple((t.shape, t.dtype, t.device) for t in tensors)
@@ -100,8 +107,6 @@ def _record(
             group_of[name].names.append(name)
         if name == group_of[name].names[0]:
             group_of[name].recording.add(args, kwargs, batch_size)
-        if states[name].written():
-            stateful.add(name)
         return forward(*args, **kwargs)
 
     for name in blocks:
@@ -113,7 +118,8 @@ def _record(
             batch_size = graph.batch_size(shapes_of(tensors))
             with contextlib.suppress(Exception) if is_made_up else contextlib.nullcontext():
                 graph.caller(copy.forward)(list(map(cloned, tensors)))
-    return list(groups.values()), stateful | {name for name, state in states.items() if state.written()}
+    found.leave_eager([name for name, state in states.items() if state.written()], _SETS_ATTRIBUTES)
+    return list(groups.values())
 
 
 def _inputs(graph: GraphSpec, data: Sequence[Sample]) -> Iterator[tuple[list[torch.Tensor], bool]]:
