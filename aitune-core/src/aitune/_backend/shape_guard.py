@@ -75,7 +75,7 @@ def _compile(expression: Any) -> _Function:
     return lambda symbols: apply(left(symbols), right(symbols))
 
 
-@attrs.frozen(slots=False)
+@attrs.frozen
 class ShapeGuard:
     """What tracing assumed about sizes. A branch on a size, or a size that it fixed, narrows what is accepted."""
 

@@ -139,7 +139,8 @@ class Reference:
         weights = itertools.chain(module.parameters(), self.probes[0].tensors)
         if not self._graph.autocast and not any(tensor.dtype in HALF for tensor in weights):
             return 0.0
-        device, errors, failure = self.probes[0].tensors[0].device, [], ""
+        device, failure = self.probes[0].tensors[0].device, ""
+        errors: list[float] = []
         wide = functools.cache(lambda: self._graph.caller(fp32_forward(module)))
         for index, probe in enumerate(self.probes):
             if errors and time.monotonic() > deadline:

@@ -137,7 +137,8 @@ def _add_kinds(found: Survey, task: Task, members: dict[str, torch.nn.Module]) -
         reason = "its result is not a fixed structure of tensors"
     if not reason and any(tensor.is_number for tensor in spec.input_spec.tensors):
         reason = "it takes a number that changes from call to call"
-    if not reason and len({t.device for t in (*spec.input_spec.tensors, *task.module.parameters())}) > 1:
+    devices = {tensor.device for tensor in spec.input_spec.tensors} | {w.device for w in task.module.parameters()}
+    if not reason and len(devices) > 1:
         reason = "its inputs and weights are not all on one device"
     if reason:
         found.leave_eager(list(members), reason)

@@ -74,10 +74,10 @@ def _traced(
     """The digest of a call, and the attributes that it read, each with the id of its module."""
     reads: set[tuple[int, str]] = set()
     tracer, versions, token = Tracer(weightless, inputs), list(map(version_of, inputs)), _reads.set(reads)
-    classes = list(map(type, parts))
+    classes: list[Any] = list(map(type, parts))
     try:
-        for part in parts:
-            part.__class__ = _noting_reads(type(part))
+        for part, cls in zip(parts, classes, strict=True):
+            part.__class__ = _noting_reads(cls)
         with tracer:
             result = weightless.forward(*inputs)
     finally:
