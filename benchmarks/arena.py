@@ -111,17 +111,17 @@ def _weigh(workers: list[_Worker]) -> None:
     if workers:
         pynvml.nvmlInit()
     for worker in workers:
-        before = _used_mb()
+        before = used_mb()
         worker.close()
         for _ in range(40):  # the driver takes a moment
-            if (freed := before - _used_mb()) > worker.entry.result["torch_held_mb"]:
+            if (freed := before - used_mb()) > worker.entry.result["torch_held_mb"]:
                 time.sleep(0.05)
-                worker.entry.result["held_mb"] = max(freed, before - _used_mb())
+                worker.entry.result["held_mb"] = max(freed, before - used_mb())
                 break
             time.sleep(0.05)
 
 
-def _used_mb() -> float:
+def used_mb() -> float:
     gpus = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
     return sum(pynvml.nvmlDeviceGetMemoryInfo(gpu).used for gpu in gpus) / 1e6
 

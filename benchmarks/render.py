@@ -181,7 +181,7 @@ def render() -> None:
     found = rows(results)
     headlines = [(row.what, row.figure) for row in found if _HEADLINES.match(row.what)]
     parts = {"targets": _targets(found), "headlines": _table(["Case and peer", "AITune's speed"], headlines)}
-    compared = ("gpu", "families", "generation", "workloads", "cpu")
+    compared = ("gpu", "families", "generation", "workloads", "cpu", "blocks")
     parts |= {name: _contestants(results[name]) for name in compared if name in results}
     parts["soak"] = _soaks([soak for name, soak in results.items() if name.startswith("soak")])
     parts["serving"] = _serving([results[name] for name in ("serving_cpu", "serving_cuda") if name in results])

@@ -13,6 +13,7 @@ A = ("torch.compile", "torch.compile, reduce-overhead")
 B = ("fp16, reduce-overhead", "fp16, max-autotune")
 CPU_PEERS = (EAGER, A[0], "torch.compile, freezing", "ONNX Runtime")
 AGAIN = "AITune, five more times"
+BY_BLOCKS, SHALLOW, DEEP = "AITune, block by block", "4 blocks", "48 blocks"
 
 
 def _entries(model: str, batch: int, device: str) -> Callable[..., Entry]:
@@ -117,5 +118,11 @@ def generation(folder: Path) -> list[Entry]:
     return suite(folder)
 
 
-SUITES = {suite.__name__: suite for suite in (gpu, aftermath, families, generation, workloads, cpu, choice, costs)}
-NEEDS_NO_GPU = ("cpu", "choice", "costs")
+def blocks(folder: Path) -> list[Entry]:
+    from benchmarks.blocks import suite
+
+    return suite(folder)
+
+
+SUITES = {s.__name__: s for s in (gpu, aftermath, families, generation, workloads, cpu, choice, costs, blocks)}
+NEEDS_NO_GPU = ("cpu", "choice", "costs", "blocks")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.suites import AGAIN, CPU_PEERS, EAGER, LOADED, OURS, QUICK, A, B
+from benchmarks.suites import AGAIN, BY_BLOCKS, CPU_PEERS, DEEP, EAGER, LOADED, OURS, QUICK, SHALLOW, A, B
 
 Case = dict[str, dict[str, Any]]
 
@@ -174,6 +174,32 @@ def _serving(device: str, must: float, aim: float, cases: dict[str, Case]) -> It
     yield Row(f"`aitune serve` on a {device}, 32 clients, against a plain FastAPI route", gain, must, aim)
 
 
+def _blocks(cases: dict[str, Case]) -> Iterator[Row]:
+    deep, ours = cases[DEEP], cases[DEEP][OURS]
+    growth = deep[BY_BLOCKS]["candidate_s"] / cases[SHALLOW][BY_BLOCKS]["candidate_s"]
+    yield Row("The block-wise build on a CPU: 48 blocks against 4", growth, 1.5, None, True)
+    serves = any("block by block" in winner for winners in ours["winners"].values() for winner in winners)
+    gain = deep[EAGER]["ms"] / ours["ms"] if serves else None
+    yield Row("48 blocks, served block by block after a minute's tuning, against eager", gain, 1)
+
+
+def _large(cases: dict[str, Case]) -> Iterator[Row]:
+    for title, case in cases.items():
+        ours, eager, loaded = (case.get(name, {}) for name in (OURS, EAGER, LOADED))
+
+        def ratio(top: dict[str, Any], bottom: dict[str, Any], figure: str) -> float | None:
+            return top[figure] / bottom[figure] if figure in top and figure in bottom else None
+
+        if peers := [case[name] for name in peers_of(case) if "step_ms" in case[name]]:
+            fastest = min(peers, key=lambda peer: peer["step_ms"])
+            yield Row(f"{title}: a denoising step against the best compile", ratio(fastest, ours, "step_ms"), 1, 1.25)
+        yield Row(f"{title}: tuning, against 120 s", ratio(ours, {"tuning_s": 120}, "tuning_s"), 1, 45 / 120, True)
+        first = ratio(loaded, {"first_answer_s": 15}, "first_answer_s")
+        yield Row(f"{title}: from the loaded weights to an answer, against 15 s", first, 1, 3 / 15, True)
+        yield Row(f"{title}: peak memory while tuning, against eager", ratio(ours, eager, "peak_mb"), 1.3, 1.1, True)
+        yield Row(f"{title}: memory held, against eager", ratio(ours, eager, "held_mb"), 1.1, 1.02, True)
+
+
 def rows(results: dict[str, dict[str, Any]]) -> list[Row]:
     readers: dict[str, Callable[[Any], Iterator[Row]]] = {
         "gpu": _gpu,
@@ -188,5 +214,7 @@ def rows(results: dict[str, dict[str, Any]]) -> list[Row]:
         "serving_cuda": functools.partial(_serving, "GPU", 10, 30),
         "choice": _choice,
         "costs": _costs,
+        "blocks": _blocks,
+        "large": _large,
     }
     return [row for suite, read in readers.items() if suite in results for row in read(results[suite]["cases"])]
