@@ -95,7 +95,7 @@ def test_a_quality_budget_is_judged_on_the_data_and_goes_into_the_checkpoint(fol
     model, eager = ait.from_checkpoint("m.ait"), SentenceTransformer(str(folder_of("embedder")), device="cpu")
     quality = ait.get_report(model).quality
     assert (quality.candidate, quality.samples) == ("int6", 27)
-    assert 0.99 < eager.similarity_pairwise(model.encode(TEXTS), eager.encode(TEXTS)).mean()
+    assert eager.similarity_pairwise(model.encode(TEXTS), eager.encode(TEXTS)).mean() > 0.99
     assert not np.allclose(model.encode(TEXTS), eager.encode(TEXTS), atol=1e-6) and served(model)[1] == 0
 
 

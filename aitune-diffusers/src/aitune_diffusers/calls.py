@@ -55,7 +55,8 @@ current: contextvars.ContextVar[PipelineCall | None] = contextvars.ContextVar("p
 def follow_calls(pipeline: Any) -> None:
     """Python looks `__call__` up on the class, so this one pipeline gets a subclass."""
     if _BASE not in vars(type(pipeline)):
-        pipeline.__class__ = _following(type(pipeline))
+        base: type = type(pipeline)
+        pipeline.__class__ = _following(base)
 
 
 def stop_following(pipeline: Any) -> None:

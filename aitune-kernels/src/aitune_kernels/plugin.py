@@ -46,7 +46,7 @@ def aitune_quantizations(target: Target) -> list[Quantization]:
     if target.device.type != "cuda" or not takes_a_token or not inductor or inductor.why_unavailable(target.device):
         return []
     # Not autocast, which would leave the scales in fp32.
-    lower: list[Transform] = [step for step in precisions(target) if type(step) is Precision][:1]
+    lower = [step for step in precisions(target) if type(step) is Precision][:1]
 
     def make(kind: str, keep: tuple[str, ...]) -> Backend:
         compiler = inductor(freezing=True, plugin_rewrites=(_REWRITE,))

@@ -184,7 +184,7 @@ class Decoder:
 
     @property
     def room(self) -> int:
-        """How many tokens `look_ahead` may take. None while the step is checked, or answers otherwise than the model."""
+        """How many tokens `look_ahead` may take: none while the step is being checked, or is lossy."""
         wanted = self._request.prompt_length + self._request.new_tokens - 1
         return min(self._space.length, wanted) - self.filled if self._runner.is_interchangeable else 0
 

@@ -31,7 +31,7 @@ class ModuleAdapter:
     method: str = ""
     """The method of the module's class to take over, if any."""
     more_methods: Sequence[str] = ()
-    """Others that repeat the same step. Their calls go to `record` and `serve` too, which tell them by the arguments."""
+    """Others that repeat the same step. `record` and `serve` get their calls too, and tell by the arguments."""
     step: torch.nn.Module | None = None
     """What that method repeats. It holds the module, and no weights of its own."""
     step_name: str = "step"

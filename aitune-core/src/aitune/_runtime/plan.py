@@ -69,7 +69,9 @@ class Variant:
         if not backend.transparent:
             # A plain `infer` may call the module itself, which would run a hook added later a second time.
             calls_module = backend.runs_module and not backend.calls_forward
-            retrace = functools.partial(_still_computes, check.trace, module, graph) if check.trace else None
+            retrace: Callable[[], bool | None] | None = None
+            if check.trace:
+                retrace = functools.partial(_still_computes, check.trace, module, graph)
             if check.is_lossy:
                 retrace = functools.partial(_surely_computes, retrace)
             watch = Watch(module, not backend.shares_weights, calls_module, volatile, retrace)

@@ -93,7 +93,8 @@ class WrapperState:
 
     def approximate(self, approximation: Approximation | None) -> None:
         """For the module as it is now. Its caller attaches it."""
-        self.approximated = approximation and WatchedApproximation(approximation, self.module, self.dispatcher.plans)
+        plans = self.dispatcher.plans
+        self.approximated = WatchedApproximation(approximation, self.module, plans) if approximation else None
 
     def _call_in_turn(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         dispatcher = self.dispatcher

@@ -153,7 +153,7 @@ def _of_batches(batches: Sequence[Any]) -> Samples:
 
     def part(positions: Sequence[int]) -> Samples:
         groups = itertools.groupby((places[position] for position in positions), key=lambda place: place[0])
-        return _of_batches([take(*filled[index], [row for _, row in group]) for index, group in groups])
+        return _of_batches([take(filled[i][0], filled[i][1], [row for _, row in group]) for i, group in groups])
 
     return Samples(lambda size: map(as_call, read(size)), filled[0][1], count=len(places), part=part)
 

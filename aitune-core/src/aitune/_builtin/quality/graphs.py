@@ -75,7 +75,8 @@ class QuantizedGraph:
             faster = [size for size in trial.latency_ms if search.progress[recipe].beats_eager[size]]
             search.release([recipe])
         if kept:
-            trial = attrs.evolve(trial, notes=(*trial.notes, f"left in higher precision: {_listed(kept)}"))
+            notes: Any = (*trial.notes, f"left in higher precision: {_listed(kept)}")  # mypy misreads its converter
+            trial = attrs.evolve(trial, notes=notes)
         faster = [size for size in faster if self._overtakes(trial, size)]
         if variant and not faster:
             trial = attrs.evolve(trial, reason="not faster than exact code")

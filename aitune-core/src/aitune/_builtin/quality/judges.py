@@ -116,7 +116,7 @@ class HeldOutJudge(Judge):
         return batches
 
     def _answers(self, positions: Sequence[int]) -> list[Any]:
-        answers = []
+        answers: list[Any] = []
         for call, count in self._held_out.calls(positions):
             if (results := by_sample(self._call(call, count), count)) is None:
                 raise _UnsplitError

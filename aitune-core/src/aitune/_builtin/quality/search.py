@@ -183,7 +183,8 @@ class QualitySearch:
         elif not estimate.holds(judge.at_least):
             reason = f"its {judge.name} is {estimate.score:.4g}, but the interval reaches below {judge.at_least:.4g}"
             trial = attrs.evolve(trial, status="unproven", reason=reason)
-        return Result(choice, attrs.evolve(trial, speedup=timing and timing.speedup), estimate, timing, worst)
+        trial = attrs.evolve(trial, speedup=timing.speedup if timing else None)
+        return Result(choice, trial, estimate, timing, worst)
 
     @contextlib.contextmanager
     def _installed(
