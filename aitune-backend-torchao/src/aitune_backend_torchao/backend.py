@@ -121,6 +121,7 @@ class TorchAOBackend(Transformed):
 
     # Quantising and `torch.compile` both happen in this process.
     compile_jobs = Backend.compile_jobs
+    copied_bytes = Backend.copied_bytes  # it has no inner backend to ask before its build
 
     def build(
         self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
