@@ -59,7 +59,7 @@ def _run(names: list[str], options: argparse.Namespace) -> None:
         suites = {name: [entry for entry in SUITES[name](folder) if _is_wanted(entry, options)] for name in names}
         everyone = [entry for entries in suites.values() for entry in entries]
         for entry in everyone if options.time_budget_s else ():
-            if entry.builder == "forward:optimized" or entry.arguments.get("way") == "ours":
+            if entry.builder.endswith(":optimized") or entry.arguments.get("way") == "ours":
                 entry.result["time_budget_s"] = entry.arguments.setdefault("time_budget_s", options.time_budget_s)
         parallel = options.parallel or (2 * (os.cpu_count() or 1) if on_gpu else 1)
         for _ in compete(everyone, folder / "workers", parallel, options.build_limit_s):

@@ -22,7 +22,11 @@ import pynvml
 
 ROUNDS, TURN_SECONDS, ENOUGH_MS = 31, 0.03, 4e3
 # Dozens of builders, each with a compiler process for every core, would not fit in the host's memory.
-_SETTINGS = {"ORT_DISABLE_TELEMETRY": "1", "TORCHINDUCTOR_COMPILE_THREADS": str(min(4, os.cpu_count() or 1))}
+_SETTINGS = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+    "TORCHINDUCTOR_COMPILE_THREADS": str(min(4, os.cpu_count() or 1)),
+}
 
 
 @dataclass

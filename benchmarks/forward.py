@@ -84,6 +84,23 @@ def onnx_runtime(model: str, batch: int, device: str) -> Contestant:
     return _ready(lambda: list(map(torch.from_numpy, session.run(None, arrays))), expected, start)
 
 
+def openvino(model: str, batch: int, device: str) -> Contestant:
+    """Exported for exactly these shapes, and called with arrays."""
+    import openvino as ov
+
+    module, _, inputs = build(model, batch, device)
+    expected, start = module(**inputs), time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        torch.onnx.export(module, (), f"{folder}/model.onnx", kwargs=inputs, dynamo=True)
+        compiled = ov.compile_model(
+            ov.convert_model(f"{folder}/model.onnx"), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
+        )
+    request, arrays = compiled.create_infer_request(), {name: tensor.numpy() for name, tensor in inputs.items()}
+    return _ready(
+        lambda: list(map(torch.from_numpy, request.infer(arrays, share_inputs=True).values())), expected, start
+    )
+
+
 def winner_at(report: Any, batch: int) -> Any:
     return next((t for _, graph in report.graphs() for t in graph.selected if batch in t.serves), None)
 

@@ -65,6 +65,21 @@ def _contestants(results: Results) -> str:
     return "\n\n".join([_host(results), _table(head, lines), _table(["Winner", "In"], chosen_for)])
 
 
+def _quality(results: Results) -> str:
+    def line(title: str, case: dict[str, Any], name: str) -> list[str]:
+        result, ours = case[name], case[OURS].get("ms")
+        if "failed" in result:
+            return [title, name, "did not finish", "", "", ""]
+        shown = f"{name}: `{_short(result['winner'])}`" if name == OURS else name
+        ratio = f"{result['ms'] / ours:.2f}×" if ours else ""
+        agreement = f"{result['agreement']:.1%} of {result['unseen']}"
+        return [title, shown, f"{result['ms']:.0f}", ratio, agreement, f"{result['build_s']:.0f}"]
+
+    lines = [line(title, case, name) for title, case in results["cases"].items() for name in case]
+    head = ["Case", "Contestant", "ms", "Against AITune", "Agreement on unseen samples", "Build, s"]
+    return f"{_host(results)}\n\n{_table(head, lines)}"
+
+
 def _profile(results: Results) -> str:
     lines = []
     for title, case in results["cases"].items():
@@ -186,7 +201,7 @@ def render() -> None:
     parts["soak"] = _soaks([soak for name, soak in results.items() if name.startswith("soak")])
     parts["serving"] = _serving([results[name] for name in ("serving_cpu", "serving_cuda") if name in results])
     own_tables = {"sweep": _sweep, "traffic_cpu": _traffic, "serving_soak_cpu": _serving_soak}
-    own_tables |= {"traffic_gpu": _traffic_gpu, "recipes": _recipes, "guards": _guards}
+    own_tables |= {"traffic_gpu": _traffic_gpu, "recipes": _recipes, "guards": _guards, "quality": _quality}
     parts |= {name: table(results[name]) for name, table in own_tables.items() if name in results}
     if "gpu" in results:
         parts["profile"] = _profile(results["gpu"])

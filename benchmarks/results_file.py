@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 RESULTS = Path(__file__).parent / "results"
-_NAMED = {"transformers", "diffusers", "torchao", "onnxruntime"}
+_NAMED = {"transformers", "diffusers", "torchao", "onnxruntime", "openvino", "nncf"}
 
 
 def read_cases(folder: Path, name: str) -> dict[str, Any]:

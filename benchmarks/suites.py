@@ -11,7 +11,8 @@ from benchmarks.arena import Entry
 OURS, QUICK, LOADED, EAGER = "AITune", "AITune in 10 s", "AITune, loaded", "eager"
 A = ("torch.compile", "torch.compile, reduce-overhead")
 B = ("fp16, reduce-overhead", "fp16, max-autotune")
-CPU_PEERS = (EAGER, A[0], "torch.compile, freezing", "ONNX Runtime")
+CPU_PEERS = (EAGER, A[0], "torch.compile, freezing", "ONNX Runtime", "OpenVINO")
+AGREEMENT = 0.99
 AGAIN = "AITune, five more times"
 BY_BLOCKS, SHALLOW, DEEP = "AITune, block by block", "4 blocks", "48 blocks"
 
@@ -91,6 +92,7 @@ def cpu(folder: Path) -> list[Entry]:
             entry(CPU_PEERS[1], "compiled", 1, mode=None),
             entry(CPU_PEERS[2], "compiled", 1, mode=None, freezing=True),
             entry(CPU_PEERS[3], "onnx_runtime", 1),
+            entry(CPU_PEERS[4], "openvino", 1),
         ]
     return entries
 
@@ -112,6 +114,12 @@ def workloads(folder: Path) -> list[Entry]:
     return suite(folder)
 
 
+def quality(folder: Path) -> list[Entry]:
+    from benchmarks.quality import suite
+
+    return suite(folder)
+
+
 def generation(folder: Path) -> list[Entry]:
     from benchmarks.generation import suite
 
@@ -124,5 +132,5 @@ def blocks(folder: Path) -> list[Entry]:
     return suite(folder)
 
 
-SUITES = {s.__name__: s for s in (gpu, aftermath, families, generation, workloads, cpu, choice, costs, blocks)}
-NEEDS_NO_GPU = ("cpu", "choice", "costs", "blocks")
+SUITES = {s.__name__: s for s in (gpu, aftermath, families, generation, workloads, cpu, quality, choice, costs, blocks)}
+NEEDS_NO_GPU = ("cpu", "quality", "choice", "costs", "blocks")

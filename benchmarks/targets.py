@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.suites import AGAIN, BY_BLOCKS, CPU_PEERS, DEEP, EAGER, LOADED, OURS, QUICK, SHALLOW, A, B
+from benchmarks.suites import AGAIN, AGREEMENT, BY_BLOCKS, CPU_PEERS, DEEP, EAGER, LOADED, OURS, QUICK, SHALLOW, A, B
 
 Case = dict[str, dict[str, Any]]
 
@@ -40,7 +40,7 @@ class Row:
 
 def best(case: Case, names: Iterable[str]) -> float:
     """The milliseconds of the fastest of `names` that built."""
-    return min(case[name]["ms"] for name in names if "ms" in case[name])
+    return min(case[name]["ms"] for name in names if "ms" in case.get(name, ()))
 
 
 def gains(cases: dict[str, Case], peers: Iterable[str], ours: str = OURS) -> list[float]:
@@ -129,6 +129,17 @@ def _cpu(cases: dict[str, Case]) -> Iterator[Row]:
     yield Row("Three CPU cases against the best peer of each (the worst)", min(gains(cases, CPU_PEERS)), 0.95, 1.1)
 
 
+def _quality(cases: dict[str, Case]) -> Iterator[Row]:
+    """A peer in fp32 holds the agreement too, so it is the one to beat where no int8 does."""
+    for title, case in cases.items():
+        model = title.partition(",")[0]
+        holding = [name for name in peers_of(case) if case[name].get("agreement", 0) >= AGREEMENT]
+        gain = best(case, holding) / case[OURS]["ms"] if holding and "ms" in case[OURS] else None
+        yield Row(f"{model} at 99% agreement, against the fastest hand-made model that holds it", gain, 0.97, 1.15)
+        changed = (1 - case[OURS]["agreement"]) / (1 - AGREEMENT) if "agreement" in case[OURS] else None
+        yield Row("Its labels that changed on unseen samples, against the budget", changed, 1, None, True)
+
+
 def _costs(cases: dict[str, Case]) -> Iterator[Row]:
     call, importing, small, large = cases.values()
     overhead = call[OURS]["ms"] / call[EAGER]["ms"]
@@ -208,6 +219,7 @@ def rows(results: dict[str, dict[str, Any]]) -> list[Row]:
         "generation": _generation,
         "workloads": _workloads,
         "cpu": _cpu,
+        "quality": _quality,
         "traffic_cpu": _traffic_cpu,
         "traffic_gpu": _traffic_gpu,
         "serving_cpu": functools.partial(_serving, "CPU", 2, 3),
