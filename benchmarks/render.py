@@ -52,7 +52,7 @@ def _contestants(results: Results) -> str:
             if "failed" in result:
                 lines.append(["" if index else title, name, "did not finish", "", "", "", ""])
                 continue
-            ms, ours = result["ms"], case[OURS].get("ms")
+            ms, ours = result["ms"], case.get(OURS, {}).get("ms")
             peak = result.get("held_mb", result.get("torch_held_mb", 0)) + result.get("call_mb", 0)
             figures = [f"{ms:.3g}" if ms < 1000 else f"{ms:.0f}", f"{ms / ours:.2f}×" if ours else ""]
             figures += [f"{result['error']:.0e}" if result["error"] else "0", f"{result['build_s']:.0f}"]

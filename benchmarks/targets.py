@@ -190,7 +190,7 @@ def _blocks(cases: dict[str, Case]) -> Iterator[Row]:
     growth = deep[BY_BLOCKS]["candidate_s"] / cases[SHALLOW][BY_BLOCKS]["candidate_s"]
     yield Row("The block-wise build on a CPU: 48 blocks against 4", growth, 1.5, None, True)
     serves = any("block by block" in winner for winners in ours["winners"].values() for winner in winners)
-    gain = deep[EAGER]["ms"] / ours["ms"] if serves else None
+    gain = deep[EAGER]["ms"] / ours["ms"] if serves else 0.0
     yield Row("48 blocks, served block by block after a minute's tuning, against eager", gain, 1)
 
 
