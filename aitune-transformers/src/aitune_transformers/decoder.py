@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,8 @@ import torch
 from aitune.errors import CorrectnessCheckError, NotCoveredError
 from aitune.plugin import Tolerance, TunedStep
 from aitune_transformers.batch import Context
-from aitune_transformers.prefill import Prefilled, padded_prefill, prefill, prefill_more
+from aitune_transformers.prefill import Prefilled, padded_prefill, prefill, prefill_after
+from aitune_transformers.prefixes import Prefixes
 from aitune_transformers.request import Request
 from aitune_transformers.runner import ModelRunner
 from aitune_transformers.workspace import Plan, Pool, Workspace, bucket
@@ -114,7 +116,7 @@ class Decoder:
             plan.append(("source", (batch, source_length, source.shape[2]), source.dtype))
         return (*self._layout.plan(batch, length, request.positions is not None, source_length), *plan)
 
-    def prefill(self) -> torch.Tensor:
+    def prefill(self, prefixes: Prefixes | None = None) -> torch.Tensor:
         """The first token's logits. Like those of `advance`, they last until the next call."""
         request, inputs = self._request, self._space.inputs
         # Masked entries still count where they hold NaN, and may be another caller's.
@@ -133,7 +135,10 @@ class Decoder:
             elif "source_mask" in inputs:
                 inputs["source_mask"][:, : request.source.shape[1]] = 1
         with room_needed():
-            if not self._replay_prefill():
+            if prefixes and self._tuned and prefixes.suit(request):
+                agree = functools.partial(_agree, same_code_tolerance(request.model.dtype))
+                self._store(prefixes.prefill(request, self._tuned.module_version(), agree))
+            elif not self._replay_prefill():
                 self._store(prefill(request))
         return self._space.logits
 
@@ -191,7 +196,11 @@ class Decoder:
     def look_ahead(self, tokens: Sequence[int]) -> torch.Tensor:
         """The logits after each of one sequence's next `tokens`. Their entries count only after a `skip` each."""
         inputs, end = self._space.inputs, self.filled + len(tokens)
-        done = prefill_more(self._request.model, inputs, self.filled, tokens)
+        ids = torch.tensor([tokens], device=self._space.device)
+        positions = inputs["positions"] + torch.arange(len(tokens), device=ids.device)
+        given = {"input_ids": ids, "attention_mask": inputs["mask"][:, :end], "position_ids": positions}
+        keys, values = (inputs[name][:, :, :, : self.filled] for name in ("keys", "values"))
+        done = prefill_after(self._request.model, keys, values, given)
         for name, layers in done.caches.items():
             inputs[name][:, :, :, self.filled : end] = torch.stack([new[:, :, self.filled :] for new in layers], dim=1)
         return done.logits

@@ -19,13 +19,12 @@ from aitune.plugin import Sample, TunedStep
 from aitune_transformers.batch import Batch
 from aitune_transformers.beams import check_beams_are_covered, search_beams
 from aitune_transformers.decoder import PROMPT_STEP, Decoder, Layout, enlarged, reads_text, same_code_tolerance
-from aitune_transformers.loop import Sequences, decode
+from aitune_transformers.loop import Memory, Sequences, decode
 from aitune_transformers.pipelines import ModelAdapter
 from aitune_transformers.prefill import prefill
 from aitune_transformers.request import Request, with_rows
 from aitune_transformers.runner import ModelRunner
 from aitune_transformers.scheduler import Call, Scheduler
-from aitune_transformers.speculation import Record
 from aitune_transformers.step import DecodeStep
 from aitune_transformers.teacher_forcing import greedy, logits_along
 from aitune_transformers.workspace import Pool, Workspace, bucket
@@ -51,7 +50,7 @@ class _Findings:
     layouts: dict[Any, Layout | str] = attrs.Factory(dict)  # by kind of call, or why that kind falls back to eager
     compared: set[Any] = attrs.Factory(set)  # kinds, each with a bucket of prompt lengths
     batches: dict[Any, bool] = attrs.Factory(dict)  # by kind, whether padding in a batch leaves its logits alone
-    guessing: Record = attrs.Factory(Record)
+    memory: Memory = attrs.Factory(Memory)
     refusal: str = ""
 
 
@@ -144,12 +143,14 @@ class GenerationAdapter(ModelAdapter):
             return self._serve_among_others(step, sequences)
 
     def _serve(self, step: TunedStep, pool: Pool, request: Request) -> Any:
+        """With a `pool` of its own, the call is a check, and leaves nothing for others."""
         with _or_eager():
             kind = request.kind()
             layout = self._layout(request, kind)
         with Decoder(request, layout, pool, self.step.forward, step) as decoder:
             self._check(request, kind, layout, step.audit_is_due())  # only now, when tuned code is known to take it
-            return _decode_alone(request, decoder, step.may_capture, self._findings.guessing)
+            memory = self._findings.memory if pool is self._pool else None
+            return _decode_alone(request, decoder, step.may_capture, memory)
 
     def _serve_among_others(self, step: TunedStep, sequences: Sequences) -> Any:
         """A call runs in its own thread for as long as it is the only one, and then moves to the scheduler."""
@@ -157,7 +158,10 @@ class GenerationAdapter(ModelAdapter):
         with _or_eager():
             kind = request.kind()
             layout = self._layout(request, kind)
-        call = Call(sequences, layout, step, lambda: self._check(request, kind, layout, step.audit_is_due()))
+        memory = self._findings.memory
+        call = Call(
+            sequences, layout, step, lambda: self._check(request, kind, layout, step.audit_is_due()), memory.prefixes
+        )
 
         def should_join() -> bool:
             return self._scheduler.has_several_callers and self._is_the_same_in_a_batch(request, kind, layout)
@@ -165,7 +169,7 @@ class GenerationAdapter(ModelAdapter):
         if not should_join():
             with Decoder(request, layout, self._pool, self.step.forward, step) as decoder:
                 call.check()
-                if decode(sequences, decoder, step.may_capture, should_join, self._findings.guessing):
+                if decode(sequences, decoder, step.may_capture, should_join, memory):
                     return sequences.finish(decoder)
                 call.context = decoder.context()
         self._scheduler.run(call)
@@ -266,12 +270,12 @@ class GenerationAdapter(ModelAdapter):
 
 
 def _decode_alone(
-    request: Request, decoder: Decoder, is_alone: Callable[[], bool], guessing: Record | None = None
+    request: Request, decoder: Decoder, is_alone: Callable[[], bool], memory: Memory | None = None
 ) -> Any:
     if request.has_beams:
         return search_beams(request, decoder)
     sequences = Sequences(request)
-    decode(sequences, decoder, is_alone, lambda: False, guessing)
+    decode(sequences, decoder, is_alone, lambda: False, memory)
     return sequences.finish(decoder)
 
 

@@ -5,14 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import attrs
 import torch
 from transformers import EosTokenCriteria, MaxLengthCriteria, StopStringCriteria
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from aitune_transformers.decoder import Decoder
+from aitune_transformers.prefixes import Prefixes
 from aitune_transformers.request import Request
 from aitune_transformers.speculation import Record, Speculator
 from aitune_transformers.step import CACHE
+
+
+@attrs.frozen
+class Memory:
+    """What one model's calls leave for later ones."""
+
+    prefixes: Prefixes = attrs.Factory(Prefixes)
+    guessing: Record = attrs.Factory(Record)
 
 
 class _Ending:
@@ -112,20 +122,20 @@ def decode(
     decoder: Decoder,
     is_alone: Callable[[], bool],
     should_pause: Callable[[], bool],
-    guessing: Record | None = None,
+    memory: Memory | None = None,
 ) -> bool:
     """Extend `sequences` to their end, or until `should_pause`. Returns whether they have ended.
 
-    Among other threads, the generator is not wound back. With a record of `guessing`, prompt lookup may save steps.
+    Among other threads, the generator is not wound back. With a `memory`, earlier prompts and guesses may save work.
     """
     request = sequences.request
     # If nobody sees the tokens as they come, eager can still start the call again, so nothing has to be known at once.
     is_late = request.streamer is None and not sequences.runs_user_code and sequences.ids.is_cuda
     ending = _Ending(sequences.ids.device, is_late)
     stepper: Decoder | Speculator = decoder
-    if guessing and _may_guess(sequences):
-        stepper = Speculator(decoder, sequences.ids[0].tolist(), guessing)
-    logits = decoder.prefill()
+    if memory and _may_guess(sequences):
+        stepper = Speculator(decoder, sequences.ids[0].tolist(), memory.guessing)
+    logits = decoder.prefill(memory.prefixes if memory else None)
     while True:
         sequences.extend(logits)
         if request.streamer is not None:

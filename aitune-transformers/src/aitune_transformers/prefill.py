@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -37,19 +36,12 @@ def padded_prefill(model: Any, inputs: dict[str, torch.Tensor]) -> Prefilled:
     return _result(model(**inputs, **{CACHE: cache}, use_cache=True, return_dict=True), cache)
 
 
-def prefill_more(model: Any, step_inputs: dict[str, torch.Tensor], filled: int, tokens: Sequence[int]) -> Prefilled:
-    """For `tokens` that follow the `filled` entries of one sequence's cache. It has a row of logits for each."""
-    cache, keys, values = DynamicCache(), step_inputs["keys"], step_inputs["values"]
+def prefill_after(model: Any, keys: torch.Tensor, values: torch.Tensor, inputs: dict[str, Any]) -> Prefilled:
+    """For tokens that follow one sequence's cache, given as the step takes it. Its logits have a row for each."""
+    cache = DynamicCache()
     for layer in range(keys.shape[1]):
-        cache.update(keys[:, layer, :, :filled], values[:, layer, :, :filled], layer)
-    output = model(
-        input_ids=torch.tensor([tokens], device=keys.device),
-        attention_mask=step_inputs["mask"][:, : filled + len(tokens)],
-        position_ids=step_inputs["positions"] + torch.arange(len(tokens), device=keys.device),
-        use_cache=True,
-        return_dict=True,
-        **{CACHE: cache},
-    )
+        cache.update(keys[:, layer], values[:, layer], layer)
+    output = model(**inputs, **{CACHE: cache}, use_cache=True, return_dict=True)
     return attrs.evolve(_result(output, cache), logits=output.logits[0].float())
 
 

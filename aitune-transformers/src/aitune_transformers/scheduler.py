@@ -18,6 +18,7 @@ from aitune.plugin import TunedStep
 from aitune_transformers.batch import Batch, Context
 from aitune_transformers.decoder import CACHE_STEP, FIRST_ROOM, Decoder, Layout
 from aitune_transformers.loop import Sequences
+from aitune_transformers.prefixes import Prefixes
 from aitune_transformers.runner import ModelRunner
 from aitune_transformers.workspace import Pool, bucket
 
@@ -37,6 +38,7 @@ class Call:
     layout: Layout
     step: TunedStep
     check: Callable[[], None]
+    prefixes: Prefixes
     context: Context | None = None
     # Tokens for its streamer, and then `_END` or an exception.
     events: queue.SimpleQueue[Any] = attrs.Factory(queue.SimpleQueue)
@@ -156,7 +158,7 @@ class _Engine:
         try:
             with Decoder(call.sequences.request, call.layout, self._pool, self._plain, call.step) as decoder:
                 call.check()
-                logits = decoder.prefill()
+                logits = decoder.prefill(call.prefixes)
                 call.context = decoder.context()
                 _postprocess([call], logits, [slice(None)])
         except Exception as error:

@@ -68,6 +68,7 @@ class TunedStep:
         self._dispatcher, self._turns, self._latest = dispatcher, CaptureTurns(), _LatestCall()
         self._steps: dict[tuple[GuardedRunner, int], StepRunner] = {}
         self._watch: Watch | None = None
+        self._version: Watch | None = None
 
     def code_for(self, inputs: Mapping[str, torch.Tensor]) -> StepRunner:
         """The code for contiguous inputs like these. Raises `NotCoveredError` if eager should run.
@@ -91,6 +92,15 @@ class TunedStep:
     def audit_is_due(self) -> bool:
         """Whether this thread's latest `code_for` is audited. The step checks itself; the adapter checks its loop."""
         return self._latest.audited
+
+    def module_version(self) -> object:
+        """The same object while the module's weights and settings stay as they are, for keeping what it computed."""
+        version = self._version
+        if version is None or version.change() or version.epoch:
+            variants = [variant for plan in self._dispatcher.plans for variant in plan.live_variants()]
+            volatile = {name for variant in variants for name in variant.volatile}
+            version = self._version = Watch(self._dispatcher.module, True, True, volatile)
+        return version
 
     def may_capture(self) -> bool:
         """Whether this thread can capture a CUDA graph now without harm to others."""

@@ -24,6 +24,7 @@ from aitune._runtime.find import required_wrappers
 from aitune._runtime.module import Module, state_of
 from aitune._search.options import Options
 from aitune._search.run import Run, run_tuning
+from aitune._spec.offload import why_offloaded
 from aitune._spec.state import preserved_randomness, preserved_state
 
 
@@ -102,7 +103,8 @@ def _adapters(modules: list[torch.nn.Module]) -> list[ModuleAdapter]:
 @contextlib.contextmanager
 def _on_device(obj: Any, modules: list[torch.nn.Module], options: Options) -> Iterator[None]:
     """Move a model as a whole, whichever of its parts are tuned. It goes back after a failure or a dry run."""
-    home = next((at for at in map(device_of, modules) if at not in (None, options.device)), None)
+    movable = [module for module in modules if not why_offloaded(module)]
+    home = next((at for at in map(device_of, movable) if at not in (None, options.device)), None)
     if options.device is None or home is None:
         yield
         return

@@ -1,0 +1,102 @@
+"""The caches of recent prompts, from which a conversation's next turn goes on."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+
+import attrs
+import torch
+
+from aitune_transformers.prefill import Prefilled, prefill, prefill_after
+from aitune_transformers.request import Request
+
+logger = logging.getLogger("aitune")
+
+# On a GPU, a shorter prompt is replayed from a CUDA graph, which is quicker than any pass of the model's own code.
+_MIN_TOKENS_ON_GPU, _MIN_TOKENS = 2049, 64
+_MAX_PREFIXES = 8
+_SHARE_OF_GPU, _CPU_BYTES = 0.05, 512 << 20
+# A chat template may write the end of the last prompt otherwise once its answer follows.
+_MIN_SHARED = 0.9
+
+
+@attrs.frozen(eq=False)
+class _Prefix:
+    ids: torch.Tensor
+    keys: torch.Tensor
+    values: torch.Tensor
+
+    def shared_with(self, ids: torch.Tensor) -> int:
+        """The tokens that `ids` starts with, if it is a later turn."""
+        if len(ids) <= len(self.ids):
+            return 0
+        shared = int((ids[: len(self.ids)] == self.ids).cumprod(0).sum())
+        return shared if shared >= _MIN_SHARED * len(self.ids) else 0
+
+
+class Prefixes:
+    """They hold for one `version` of the model."""
+
+    def __init__(self) -> None:
+        self._kept: list[_Prefix] = []
+        self._version: object = None
+        self._lock = threading.Lock()
+        self._is_sound: bool | None = None  # whether going on from a cache gives the logits of a whole pass
+
+    def suit(self, request: Request) -> bool:
+        """One long text, with no padding."""
+        least = _MIN_TOKENS if request.input_ids.is_cpu else _MIN_TOKENS_ON_GPU
+        if self._is_sound is False or len(request.input_ids) != 1 or request.prompt_length < least:
+            return False
+        if request.has_source or request.prompt_inputs or request.positions is None:
+            return False
+        counts_up = request.positions[0].tolist() == list(range(request.prompt_length))
+        return counts_up and (request.mask is None or bool(request.mask.all()))
+
+    def prefill(
+        self, request: Request, version: object, agree: Callable[[torch.Tensor, torch.Tensor], bool]
+    ) -> Prefilled:
+        """As a whole pass over a prompt that they `suit`. Its cache is kept, in place of that of its last turn."""
+        ids = request.input_ids[0].to("cpu", copy=True)
+        with self._lock:
+            if version is not self._version:
+                self._kept, self._version = [], version
+            earlier = max(self._kept, key=lambda prefix: prefix.shared_with(ids), default=None)
+        shared = earlier.shared_with(ids) if earlier else 0
+        done = self._go_on(request, earlier, shared) if earlier and shared else None
+        if done is None or not self._is_sound:
+            whole = prefill(request)
+            if done:
+                self._is_sound = agree(whole.logits, done.logits)
+            done = whole
+        self._keep(ids, done, version, earlier if shared else None)
+        return done
+
+    def _go_on(self, request: Request, earlier: _Prefix, shared: int) -> Prefilled | None:
+        assert request.positions is not None
+        given = {name: request.arguments[name] for name in ("logits_to_keep",) if name in request.arguments}
+        given |= {"input_ids": request.input_ids[:, shared:], "position_ids": request.positions[:, shared:]}
+        caches = (cache[:, :, :, :shared] for cache in (earlier.keys, earlier.values))
+        try:
+            done = prefill_after(request.model, *caches, {**given, "attention_mask": request.mask})
+        except Exception as error:  # if the input is at fault, the whole pass says so
+            logger.info("A prompt could not go on from its last turn: %r", error)
+            return None
+        return attrs.evolve(done, logits=done.logits[-1:])
+
+    def _keep(self, ids: torch.Tensor, done: Prefilled, version: object, replaced: _Prefix | None) -> None:
+        device = done.logits.device
+        room = _SHARE_OF_GPU * torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else _CPU_BYTES
+        if sum(layer.nbytes for layers in done.caches.values() for layer in layers) > room:
+            return
+        new = _Prefix(ids, torch.stack(done.caches["keys"], dim=1), torch.stack(done.caches["values"], dim=1))
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()  # the next turn may be on another stream
+        with self._lock:
+            if version is self._version:
+                others = [old for old in self._kept if old is not replaced and not torch.equal(old.ids, ids)]
+                self._kept = [*others, new][-_MAX_PREFIXES:]
+            while sum(prefix.keys.nbytes + prefix.values.nbytes for prefix in self._kept) > room:
+                del self._kept[0]
