@@ -61,7 +61,7 @@ class Task:
 
 TASKS = {
     "DistilBERT SST-2, 16 sentences in turn": Task(
-        lambda: hf.AutoModelForSequenceClassification.from_pretrained(SST2).eval(), _texts, 3000, 2000, 16
+        lambda: hf.AutoModelForSequenceClassification.from_pretrained(SST2).eval(), _texts, 5000, 2000, 16
     ),
     "ResNet-50, 2 pictures in turn": Task(
         lambda: hf.ResNetForImageClassification.from_pretrained(RESNET).eval(), _pictures, 1000, 600, 2
