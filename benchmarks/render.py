@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import json
 import re
+import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -77,6 +78,28 @@ def _quality(results: Results) -> str:
 
     lines = [line(title, case, name) for title, case in results["cases"].items() for name in case]
     head = ["Case", "Contestant", "ms", "Against AITune", "Agreement on unseen samples", "Build, s"]
+    return f"{_host(results)}\n\n{_table(head, lines)}"
+
+
+def _step_reuse(results: Results) -> str:
+    (case,) = results["cases"].values()
+
+    def line(name: str, result: dict[str, Any]) -> list[str]:
+        psnr = [f"{figure(result['psnr']):.1f}" if "psnr" in result else "" for figure in (statistics.fmean, min)]
+        shown = f"{name}: {result['quality']['candidate']}" if name == OURS else name
+        return [shown, f"{result['ms']:.0f}", f"{result['ms'] / case[OURS]['ms']:.2f}×", *psnr]
+
+    head = ["Contestant", "ms", "Against AITune", "Mean PSNR, dB", "Worst"]
+    return f"{_host(results)}\n\n{_table(head, map(line, case, case.values()))}"
+
+
+def _prompt_lookup(results: Results) -> str:
+    lines = [
+        [title, name, f"{result['ms']:.0f}", f"{result['ms'] / case[OURS]['ms']:.2f}×", f"{result['same_text']:.0%}"]
+        for title, case in results["cases"].items()
+        for name, result in case.items()
+    ]
+    head = ["Case", "Contestant", "ms", "Against AITune", "Answers that are eager's"]
     return f"{_host(results)}\n\n{_table(head, lines)}"
 
 
@@ -202,6 +225,7 @@ def render() -> None:
     parts["serving"] = _serving([results[name] for name in ("serving_cpu", "serving_cuda") if name in results])
     own_tables = {"sweep": _sweep, "traffic_cpu": _traffic, "serving_soak_cpu": _serving_soak}
     own_tables |= {"traffic_gpu": _traffic_gpu, "recipes": _recipes, "guards": _guards, "quality": _quality}
+    own_tables |= {"step_reuse": _step_reuse, "prompt_lookup": _prompt_lookup}
     parts |= {name: table(results[name]) for name, table in own_tables.items() if name in results}
     if "gpu" in results:
         parts["profile"] = _profile(results["gpu"])

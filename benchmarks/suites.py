@@ -14,6 +14,7 @@ B = ("fp16, reduce-overhead", "fp16, max-autotune")
 CPU_PEERS = (EAGER, A[0], "torch.compile, freezing", "ONNX Runtime", "OpenVINO")
 AGREEMENT = 0.99
 AGAIN = "AITune, five more times"
+EXACT, FEWER_STEPS, NO_LOOKUP = "AITune, exact", "AITune, exact, with steps:", "AITune, without prompt lookup"
 BY_BLOCKS, SHALLOW, DEEP = "AITune, block by block", "4 blocks", "48 blocks"
 
 

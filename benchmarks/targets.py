@@ -8,7 +8,22 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.suites import AGAIN, AGREEMENT, BY_BLOCKS, CPU_PEERS, DEEP, EAGER, LOADED, OURS, QUICK, SHALLOW, A, B
+from benchmarks.suites import (
+    AGAIN,
+    AGREEMENT,
+    BY_BLOCKS,
+    CPU_PEERS,
+    DEEP,
+    EAGER,
+    EXACT,
+    LOADED,
+    NO_LOOKUP,
+    OURS,
+    QUICK,
+    SHALLOW,
+    A,
+    B,
+)
 
 Case = dict[str, dict[str, Any]]
 
@@ -140,6 +155,19 @@ def _quality(cases: dict[str, Case]) -> Iterator[Row]:
         yield Row("Its labels that changed on unseen samples, against the budget", changed, 1, None, True)
 
 
+def _step_reuse(cases: dict[str, Case]) -> Iterator[Row]:
+    (case,) = cases.values()
+    holds = statistics.fmean(case[OURS]["psnr"]) >= case[OURS]["quality"]["at_least"]
+    gain = case[EXACT]["ms"] / case[OURS]["ms"] if holds else 0.0
+    yield Row("A pretrained DDPM at 40 dB on unseen seeds, against our exact winner", gain, 2, 3.5)
+
+
+def _prompt_lookup(cases: dict[str, Case]) -> Iterator[Row]:
+    copying, free = (case[NO_LOOKUP]["ms"] / case[OURS]["ms"] for case in cases.values())
+    yield Row("Prompt lookup against generation without it, copying from the prompt", copying, 1.5, 2.4)
+    yield Row("The same on free text", free, 0.97, 1)
+
+
 def _costs(cases: dict[str, Case]) -> Iterator[Row]:
     call, importing, small, large = cases.values()
     overhead = call[OURS]["ms"] / call[EAGER]["ms"]
@@ -217,9 +245,11 @@ def rows(results: dict[str, dict[str, Any]]) -> list[Row]:
         "aftermath": _aftermath,
         "guards": _guards,
         "generation": _generation,
+        "prompt_lookup": _prompt_lookup,
         "workloads": _workloads,
         "cpu": _cpu,
         "quality": _quality,
+        "step_reuse": _step_reuse,
         "traffic_cpu": _traffic_cpu,
         "traffic_gpu": _traffic_gpu,
         "serving_cpu": functools.partial(_serving, "CPU", 2, 3),

@@ -1,5 +1,7 @@
 """A model whose weights a library moves runs eager, says why, and stays where it was put."""
 
+import itertools
+
 import pytest
 import torch
 from block_support import blocks_run, by_blocks, stack
@@ -27,7 +29,9 @@ def dispatched(folder, on_disk):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize(("through_function", "options"), [(False, {}), (False, {"device": "cpu"}), (True, {})])
+@pytest.mark.parametrize(
+    ("through_function", "options"), list(itertools.product([False, True], [{}, {"device": "cpu"}]))
+)
 @pytest.mark.parametrize("on_disk", [["blocks.0"], ["blocks.2", "head"]])
 def test_layers_on_disk_stay_there_and_the_rest_is_tuned(tmp_path, on_disk, through_function, options):
     model, x = dispatched(tmp_path / "offload", on_disk), torch.randn(3, 8)
