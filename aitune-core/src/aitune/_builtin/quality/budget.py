@@ -17,7 +17,7 @@ from aitune._builtin.quality.metrics import METRICS
 class Quality:
     """How much of eager's quality must be kept. Give `metric` and `at_least`, or `evaluate` and `max_drop`.
 
-    Args:
+    Attributes:
         metric: "agreement", "cosine", "psnr", or a function of (reference, result), each what the inference function
             returns for a batch of one. Higher is better.
         at_least: The least mean of `metric` over held-out samples.
