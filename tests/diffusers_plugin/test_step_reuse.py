@@ -46,7 +46,9 @@ def guided(scheduler=DDIMScheduler):
     torch.manual_seed(0)
     sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 1, "sample_size": 8}
     vae = AutoencoderKL(block_out_channels=(8,), norm_num_groups=4).eval()
-    pipeline = DiTPipeline(DiTTransformer2DModel(out_channels=8, **sizes).eval(), vae, scheduler(num_train_timesteps=60))
+    pipeline = DiTPipeline(
+        DiTTransformer2DModel(out_channels=8, **sizes).eval(), vae, scheduler(num_train_timesteps=60)
+    )
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 

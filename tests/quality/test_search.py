@@ -16,6 +16,21 @@ UNSEEN = torch.randn(4000, 32, generator=torch.Generator().manual_seed(2))
 AGREES = ait.Quality("agreement", 0.95)
 
 
+class Echo(Classifier):
+    def forward(self, x):
+        return super().forward(x), x[:, 0].clone()
+
+
+def noting(judged):
+    """A budget for `Echo`, whose metric adds the first value of each sample to `judged`."""
+
+    def metric(reference, result):
+        judged.add(float(reference[1]))
+        return torch.cosine_similarity(reference[0], result[0])
+
+    return ait.Quality(metric, 0.99)
+
+
 def statuses(quality):
     return {trial.candidate: trial.status for trial in quality.trials}
 
@@ -82,16 +97,8 @@ def test_builds_never_see_a_sample_that_is_judged(register):
         def aitune_quantizations(self):
             return [Quantization(lambda keep: Watching(8, keep))]
 
-    class Echo(Classifier):
-        def forward(self, x):
-            return super().forward(x), x[:, 0].clone()
-
-    def metric(reference, result):
-        judged.add(float(reference[1]))
-        return torch.cosine_similarity(reference[0], result[0])
-
     register(Offering())
-    _, quality = within(ait.Quality(metric, 0.99), Echo(), X)
+    _, quality = within(noting(judged), Echo(), X)
     assert quality.is_lossy and len(judged) == quality.samples == 472
     assert seen & set(X[:, 0].tolist()) and not seen & judged
 
@@ -161,17 +168,9 @@ def test_a_candidate_is_not_given_the_score_of_eager_answering_for_it(register):
         def aitune_quantizations(self):
             return [Quantization(lambda keep: Fragile(2, keep))]
 
-    class Echo(Classifier):
-        def forward(self, x):
-            return super().forward(x), x[:, 0].clone()
-
-    def metric(reference, result):
-        judged.add(float(reference[1]))
-        return torch.cosine_similarity(reference[0], result[0])
-
     judged = set()
     register(Offering())
-    quality = within(ait.Quality(metric, 0.99), Echo(), X)[1]
+    quality = within(noting(judged), Echo(), X)[1]
     assert not quality.is_lossy and quality.trials[1].status == "failed" and "out of range" in quality.trials[1].reason
 
 

@@ -7,10 +7,13 @@ from torch import nn
 from torchao import quantization as ao
 
 import aitune.torch as ait
+from aitune._runtime.module import state_of
 from aitune.errors import BackendUnavailableError, CorrectnessCheckError
 from aitune.plugin import Target
 from aitune.torch.backend import TorchAOBackend, TorchAOBackendConfig, TorchEagerBackend
+from aitune_backend_torchao.offers import quantizations
 from backend_support import assert_serves
+from quality_support import quantizations_of, within
 from support import Function, graphs, trials, tuned
 
 
@@ -203,3 +206,21 @@ def test_fp8_compiles_ahead_of_time(dtype):
     ait.save(wrapper, "fp8.ait")
     for candidate in (wrapper, ait.load(layers(256, 2).cuda(), "fp8.ait")):
         assert_serves(candidate, model, torch.randn(5, 32, 256).cuda(), limit=0.1)
+
+
+def test_what_it_offers_for_a_quality_budget_leaves_the_named_layers_out():
+    model, x = layers(256), torch.randn(4, 256)
+    (offer,) = quantizations(Target(model, state_of(tuned(model, x)).dispatcher.plans[0].spec, x.device, 1e-2))
+    backend = offer.make(("1",))
+    backend.config.compile = False
+    assert "int8dq on 2 of 2 layers" in trial(tuned(model, x, backend)).notes[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_a_quality_budget_on_a_gpu_gets_fp8_or_int8():
+    model, x = layers(1024).cuda().bfloat16(), torch.randn(64, 16, 1024, device="cuda").bfloat16()
+    with quantizations_of("aitune_backend_torchao"):
+        fast, quality = within(ait.Quality("cosine", 0.99), model, x, batch_sizes=[8])
+    assert quality.is_lossy and "8dq" in quality.candidate
+    assert torch.cosine_similarity(fast(x[:8]).flatten(1).float(), model(x[:8]).flatten(1).float()).min() > 0.99

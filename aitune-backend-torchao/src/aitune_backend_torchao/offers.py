@@ -44,9 +44,7 @@ def quantizations(target: Target) -> list[Quantization]:
         steps = [Precision(dtype), quantize] if dtype else [quantize]
         return CudaGraphs(Transformed(inductor(freezing=True, rewrites=True), steps), required=False)
 
-    # On a CPU, the runtimes' own int8 kernels are likelier to win.
-    priority = 60 if device.type == "cuda" else 30
-    offers = [Quantization(functools.partial(compiled, "int8dq"), "int8", "row", priority, _MIN_SECONDS)]
+    offers = [Quantization(functools.partial(compiled, "int8dq"), "int8", "row", 60, _MIN_SECONDS)]
     if schemes.has_fp8(device):
         inductor: Any = find_backend("aitune.inductor_aot")
         is_exported = inductor and not inductor.why_unavailable(device)

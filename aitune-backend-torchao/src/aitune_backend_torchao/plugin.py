@@ -21,4 +21,5 @@ def aitune_transforms() -> list[type[Transform]]:
 
 @hookimpl
 def aitune_quantizations(target: Target) -> list[Quantization]:
-    return quantizations(target)
+    # On a CPU with AVX2, its int8 took minutes to build and ran at a tenth of eager's speed.
+    return quantizations(target) if target.device.type == "cuda" else []

@@ -78,9 +78,9 @@ class Prefixes:
         assert request.positions is not None
         given = {name: request.arguments[name] for name in ("logits_to_keep",) if name in request.arguments}
         given |= {"input_ids": request.input_ids[:, shared:], "position_ids": request.positions[:, shared:]}
-        caches = (cache[:, :, :, :shared] for cache in (earlier.keys, earlier.values))
+        keys, values = (cache[:, :, :, :shared] for cache in (earlier.keys, earlier.values))
         try:
-            done = prefill_after(request.model, *caches, {**given, "attention_mask": request.mask})
+            done = prefill_after(request.model, keys, values, {**given, "attention_mask": request.mask})
         except Exception as error:  # if the input is at fault, the whole pass says so
             logger.info("A prompt could not go on from its last turn: %r", error)
             return None
