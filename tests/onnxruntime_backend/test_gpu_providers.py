@@ -24,7 +24,7 @@ def asked(monkeypatch):
     """The chains of providers that sessions were opened with. An error put into `asked.errors` is raised instead."""
     record, real, chain = types.SimpleNamespace(chains=[], errors=[]), onnxruntime.InferenceSession, session._chain
 
-    def open_on_the_cpu(path, options, providers, enable_fallback):
+    def open_on_the_cpu(path, options, providers, **_):
         record.chains.append(dict(providers))
         if record.errors:
             raise record.errors.pop()

@@ -17,6 +17,7 @@ MEMBER_TABLES = PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_mod
 CALL_IMPL = "_call_impl"  # what `Module.__call__` goes through, hooks included
 COMPILED_CALL = "_compiled_call_impl"
 FUNCTIONAL_HOMES = ("torch", "torch._C._nn", "torch._C", "torch.nn.functional")  # where its functions are defined
+PYTREE_LOGGER = "torch.utils._pytree"
 READ_SCALAR = "aten::_local_scalar_dense"
 
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled

@@ -78,7 +78,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     options = _parser(next(iter(arguments), None)).parse_args(arguments)
     if arguments[0] != "run":  # whose script owns the console
-        for name in ("torchao", "torch.utils._pytree"):
+        from aitune._base.torch_private import PYTREE_LOGGER  # only now, so that --help needs no torch
+
+        for name in ("torchao", PYTREE_LOGGER):
             logging.getLogger(name).addFilter(_is_no_import_notice)
     try:
         return int(options.run(options) or 0)
