@@ -7,7 +7,7 @@ from support import tuned
 
 VOCABULARY, EOS = 64, 2
 _TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": EOS}
-_DECODER = {
+DECODER = {
     **_TOKENS,
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -17,19 +17,30 @@ _DECODER = {
     # At the usual 0.02, attention is so even that a wrong position hardly shows.
     "initializer_range": 0.2,
 }
+_DELTA_NET = {
+    **dict.fromkeys(("head_dim", "linear_key_head_dim", "linear_value_head_dim"), 8),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+}
 _PAIRED = {**_TOKENS, "d_model": 32, "init_std": 0.2, "decoder_start_token_id": 1}
 _SIDE = {"layers": 2, "attention_heads": 2, "ffn_dim": 32}
 _PAIRED |= {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in _SIDE.items()}
 
+
+def _hybrid(kind):
+    return {**DECODER, "num_hidden_layers": 3, "layer_types": [kind, "full_attention", kind]}
+
+
 MODELS = {
-    "llama": lambda **more: hf.LlamaForCausalLM(hf.LlamaConfig(**{**_DECODER, **more})),
-    "mistral": lambda: hf.MistralForCausalLM(hf.MistralConfig(**_DECODER, sliding_window=8)),
+    "llama": lambda **more: hf.LlamaForCausalLM(hf.LlamaConfig(**{**DECODER, **more})),
+    "mistral": lambda: hf.MistralForCausalLM(hf.MistralConfig(**DECODER, sliding_window=8)),
     "gemma2": lambda: hf.Gemma2ForCausalLM(
-        hf.Gemma2Config(**_DECODER, sliding_window=8, head_dim=8, attn_logit_softcapping=None)
+        hf.Gemma2Config(**DECODER, sliding_window=8, head_dim=8, attn_logit_softcapping=None)
     ),
     "gpt2": lambda: hf.GPT2LMHeadModel(
         hf.GPT2Config(**_TOKENS, n_embd=32, n_layer=2, n_head=2, n_positions=160, initializer_range=0.2)
     ),
+    "lfm2": lambda: hf.Lfm2ForCausalLM(hf.Lfm2Config(**_hybrid("conv"))),
+    "qwen3_5": lambda: hf.Qwen3_5ForCausalLM(hf.Qwen3_5TextConfig(**_hybrid("linear_attention"), **_DELTA_NET)),
     "t5": lambda: hf.T5ForConditionalGeneration(
         hf.T5Config(
             **_TOKENS,

@@ -85,7 +85,7 @@ def assert_own_answers(model, fast, calls, monkeypatch):
     assert served(fast) == (len(calls), 0)
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "gpt2", "qwen3_5"])
 def test_each_call_keeps_its_own_prompt_options_and_end(name, device, steps, monkeypatch):
     model = build(name, device)
     calls = [

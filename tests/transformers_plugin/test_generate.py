@@ -16,7 +16,8 @@ from generators import EOS, MODELS, VOCABULARY, build, prompts, tuned_to_generat
 import aitune.torch as ait
 from aitune._runtime import dispatcher
 from aitune._runtime.module import state_of
-from aitune.errors import NotCoveredError
+from aitune.errors import CorrectnessCheckError, NotCoveredError
+from aitune_transformers.decoder import same_code_tolerance
 from aitune_transformers.request import Request
 from aitune_transformers.step import CACHE
 from support import ExportedProgram, Function, Snapshot, served, tuned
@@ -492,17 +493,25 @@ class Streamed:
         pass
 
 
-@pytest.mark.parametrize("streams", [False, True])
-def test_a_step_that_overflows_late_in_an_answer_changes_no_token(device, streams):
+@pytest.mark.parametrize(("name", "streams"), [("llama", False), ("llama", True), ("qwen3_5", True)])
+def test_a_step_that_overflows_late_in_an_answer_changes_no_token(device, name, streams):
     class Overflowing(Snapshot):
         def infer(self, **inputs):
             logits, *rest = super().infer(**inputs)
             return logits.masked_fill(inputs["index"] == 30, torch.nan), *rest
 
-    model = build("llama", device)
+    model = build(name, device)
     fast, batch = tuned_to_generate(model, Overflowing()), prompts(model, 6)
     streamer = Streamed() if streams else None
     result = fast.generate(**batch, max_new_tokens=40, min_new_tokens=40, streamer=streamer)
     assert torch.equal(result, model.generate(**batch, max_new_tokens=40, min_new_tokens=40))
     assert ait.stats(fast)["reasons"] == {"the backend's answer held NaN or infinity": 1}
     assert not streams or streamer.tokens == result[0].tolist()
+
+
+def test_rounding_that_shifts_all_logits_alike_is_no_difference_between_the_loops():
+    """SmolLM2's bf16 logits differ by 11% between two runs of its own code, nearly all of it such a shift."""
+    tolerance, logits = same_code_tolerance(torch.bfloat16), torch.randn(2, 64)
+    assert tolerance.check(logits, logits + 0.3) < 1e-6
+    with pytest.raises(CorrectnessCheckError):
+        tolerance.check(logits, logits + 0.3 * torch.randn(2, 64))

@@ -1,4 +1,4 @@
-"""The recipes of docs/pipelines.md: each object takes its own kind of sample, and fresh input runs on tuned code."""
+"""Each object takes its own kind of sample, and fresh input runs on tuned code."""
 
 import numpy as np
 import pytest
@@ -81,15 +81,11 @@ def test_chat(tmp_path):
     check(pipe, chats[:-1], lambda pipe: pipe(chats[-1]))
 
 
-def test_detection_on_pictures_of_differing_sizes():
+def test_detection_on_pictures_of_differing_sizes(tmp_path):
     def picture(height, width):
         return Image.fromarray(np.random.default_rng(height).integers(256, size=(height, width, 3), dtype=np.uint8))
 
-    backbone = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], out_features=["stage2"])
-    sizes = {f"{half}_{key}": n for half in ("encoder", "decoder") for key, n in (("layers", 1), ("ffn_dim", 16))}
-    model = hf.DetrForObjectDetection(hf.DetrConfig(backbone_config=backbone, d_model=32, num_queries=3, **sizes))
-    processor = hf.DetrImageProcessorPil(size={"shortest_edge": 32, "longest_edge": 96})
-    pipe = hf.pipeline("object-detection", model.eval(), image_processor=processor, device="cpu")
+    pipe = pipeline("object-detection", "detector", tmp_path)
     pictures = [picture(40, 60), picture(70, 40), picture(30, 70)]
     check(
         pipe, pictures, lambda pipe: pipe(picture(45, 80), threshold=0), lambda pipe: pipe(picture(50, 40), threshold=0)

@@ -28,6 +28,7 @@ from aitune.plugin import (
     checked_config,
     describe_config,
     precisions,
+    widenings,
 )
 from aitune_backend_onnxruntime import tensorrt_provider
 from aitune_backend_onnxruntime.int8 import DYNAMIC, STATIC
@@ -108,10 +109,17 @@ class ONNXRuntimeBackend(CompiledBackend):
             exact = cls(enable_tf32=target.tolerance >= TF32_OFFERED_FROM)
             stacks = [*(Transformed(cls(), [precision]) for precision in precisions(target)), exact]
             return [Candidate(stack, 50 - rank, "onnxruntime", min_seconds=20) for rank, stack in enumerate(stacks)]
-        # Just ahead of AOTInductor, whose job then runs beside this shorter one.
-        offers = [Candidate(cls(fuse=fuse), 80, "onnxruntime", min_seconds=10) for fuse in (True, False)]
+        casts = widenings(target) if target.graph_spec.output_spec is not None else []
+        if not casts and any(p.dtype == torch.bfloat16 and p.ndim > 1 for p in target.module.parameters()):
+            return []  # it has no bf16 matmul for a CPU
+
+        def offer(backend: ONNXRuntimeBackend, group: str | None) -> Candidate:
+            # Just ahead of AOTInductor, whose job then runs beside this shorter one.
+            return Candidate(Transformed(backend, casts) if casts else backend, 80, group, min_seconds=10)
+
+        offers = [offer(cls(fuse=fuse), "onnxruntime") for fuse in (True, False)]
         if target.tolerance >= INT8_OFFERED_FROM and any(p.ndim == 2 for p in target.module.parameters()):
-            offers.append(Candidate(cls(quantization="int8dq"), 80, min_seconds=10))
+            offers.append(offer(cls(quantization="int8dq"), None))
         return offers
 
     def make_job(

@@ -30,7 +30,7 @@ from aitune._builtin.cuda_graphs.capture import capture_cuda_graph
 from aitune._builtin.local_jobs.plugin import run_job_locally
 from aitune._builtin.onnx.source import OnnxSource
 from aitune._builtin.precision import Autocast, ChannelsLast, Precision, autocasting
-from aitune._builtin.stacks import precisions, with_default_wrappers
+from aitune._builtin.stacks import precisions, widenings, with_default_wrappers
 from aitune._builtin.strategy.base import TuneStrategy
 from aitune._builtin.strategy.search import Result
 from aitune._builtin.strategy.search import StrategySearch as Search
@@ -108,5 +108,6 @@ __all__ = [
     "precisions",
     "run_job_locally",
     "stacked",
+    "widenings",
     "with_default_wrappers",
 ]

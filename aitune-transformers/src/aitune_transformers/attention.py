@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -38,3 +39,7 @@ class FusedAttention(TorchFunctionMode):
             if plain and query.ndim == 4 and query.shape[2] == 1 and query.shape[1] == key.shape[1]:
                 return one_query_attention(query, key, value, mask, kwargs.get("scale"))
         return func(*args, **kwargs)
+
+
+def fused_if_compiling() -> contextlib.AbstractContextManager[Any]:
+    return FusedAttention() if torch.compiler.is_compiling() else contextlib.nullcontext()

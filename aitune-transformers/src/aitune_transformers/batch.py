@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import attrs
 import torch
 
+from aitune_transformers.hybrid import STATES
 from aitune_transformers.workspace import Workspace
 
 
@@ -18,19 +19,22 @@ class Context:
     values: torch.Tensor
     mask: torch.Tensor
     positions: torch.Tensor
+    states: tuple[torch.Tensor, ...]
 
     @classmethod
     def within(cls, space: Workspace, rows: slice, entries: slice) -> Context:
         """Views of a workspace."""
         inputs = space.inputs
         keys, values = (inputs[name][rows, :, :, entries] for name in ("keys", "values"))
-        return cls(keys, values, inputs["mask"][rows, entries], inputs["positions"][rows])
+        states = tuple(inputs[name][rows] for name in STATES if name in inputs)
+        return cls(keys, values, inputs["mask"][rows, entries], inputs["positions"][rows], states)
 
     def tensors(self) -> tuple[torch.Tensor, ...]:
-        return self.keys, self.values, self.mask, self.positions
+        return self.keys, self.values, self.mask, self.positions, *self.states
 
     def clone(self) -> Context:
-        return Context(*(tensor.clone() for tensor in self.tensors()))
+        keys, values, mask, positions, *states = (tensor.clone() for tensor in self.tensors())
+        return Context(keys, values, mask, positions, tuple(states))
 
 
 class Batch:

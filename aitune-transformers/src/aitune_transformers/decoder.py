@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from aitune.errors import CorrectnessCheckError, NotCoveredError
 from aitune.plugin import Tolerance, TunedStep
 from aitune_transformers.batch import Context
+from aitune_transformers.hybrid import ATTENTION, STATE, give_states, layers_of
 from aitune_transformers.prefill import Prefilled, padded_prefill, prefill, prefill_after
 from aitune_transformers.prefixes import Prefixes
 from aitune_transformers.request import Request
@@ -29,7 +31,14 @@ _NOISE = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 def same_code_tolerance(dtype: torch.dtype) -> Tolerance:
     """For the model's own code run in two ways, which differ only in their kernels' rounding."""
-    return Tolerance(_NOISE.get(dtype, 5e-3))
+    return Tolerance(_NOISE.get(dtype, 5e-3), _logits_error)
+
+
+def _logits_error(expected: torch.Tensor, actual: torch.Tensor) -> float:
+    """A trained model's rounding shifts all of a row's logits alike, which changes no token's probability."""
+    centred = [logits - logits.median(-1, keepdim=True).values for logits in (expected, actual)]
+    error = Tolerance().error
+    return min(error(expected, actual), error(*centred))
 
 
 @contextlib.contextmanager
@@ -47,15 +56,17 @@ class Layout:
 
     vocabulary: int
     caches: dict[str, tuple[int, int, int, torch.dtype]]
+    states: dict[str, tuple[tuple[int, ...], torch.dtype]]  # of a hybrid model, with one row's shape
 
     @classmethod
     def of(cls, done: Prefilled) -> Layout:
         caches = {name: (len(c), c[0].shape[1], c[0].shape[3], c[0].dtype) for name, c in done.caches.items()}
-        return cls(done.logits.shape[1], caches)
+        states = {name: ((len(s), *s[0].shape[1:]), s[0].dtype) for name, s in done.states.items()}
+        return cls(done.logits.shape[1], caches, states)
 
-    @property
-    def bytes_per_entry(self) -> int:
-        return sum(layers * heads * width * dtype.itemsize for layers, heads, width, dtype in self.caches.values())
+    def bytes_per_row(self, length: int) -> int:
+        entry = sum(layers * heads * width * dtype.itemsize for layers, heads, width, dtype in self.caches.values())
+        return length * entry + sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.states.values())
 
     def plan(self, batch: int, length: int, has_positions: bool, source_length: int = 0) -> Plan:
         plan = [
@@ -69,7 +80,7 @@ class Layout:
         for name, (layers, heads, features, dtype) in self.caches.items():
             entries = source_length if name.startswith("source") else length
             plan.append((name, (batch, layers, heads, entries, features), dtype))
-        return tuple(plan)
+        return (*plan, *((name, (batch, *shape), dtype) for name, (shape, dtype) in self.states.items()))
 
 
 class Decoder:
@@ -135,7 +146,7 @@ class Decoder:
             elif "source_mask" in inputs:
                 inputs["source_mask"][:, : request.source.shape[1]] = 1
         with room_needed():
-            if prefixes and self._tuned and prefixes.suit(request):
+            if prefixes and self._tuned and not self._layout.states and prefixes.suit(request):
                 agree = functools.partial(_agree, same_code_tolerance(request.model.dtype))
                 self._store(prefixes.prefill(request, self._tuned.module_version(), agree))
             elif not self._replay_prefill():
@@ -144,7 +155,7 @@ class Decoder:
 
     def _store(self, done: Prefilled) -> None:
         self._space.logits.copy_(done.logits)
-        for name, layers in done.caches.items():
+        for name, layers in (done.caches | done.states).items():
             for layer, entries in enumerate(layers):
                 _put(self._space.inputs[name][:, layer], entries)
 
@@ -153,7 +164,7 @@ class Decoder:
         request, space = self._request, self._space
         batch, length = len(request.input_ids), min(bucket(self.filled, PROMPT_STEP), space.length)
         suits = request.positions is not None and request.arguments.get("logits_to_keep") == 1
-        suits = suits and not request.prompt_inputs
+        suits = suits and not request.prompt_inputs and not self._layout.states  # padding would enter a state
         short = batch * length <= _MAX_CAPTURED_PROMPT
         if not (suits and short and self._runner.is_tuned and space.device.type == "cuda"):
             return False
@@ -190,6 +201,8 @@ class Decoder:
     @property
     def room(self) -> int:
         """How many tokens `look_ahead` may take: none while the step is being checked, or is lossy."""
+        if self._layout.states:  # a wrong guess could not be taken out of them
+            return 0
         wanted = self._request.prompt_length + self._request.new_tokens - 1
         return min(self._space.length, wanted) - self.filled if self._runner.is_interchangeable else 0
 
@@ -221,6 +234,9 @@ class Decoder:
         for name in ("keys", "values"):
             generated = self._space.inputs[name][:, :, :, self._request.prompt_length : self.filled]
             generated.copy_(generated.index_select(0, parents))
+        for name in self._layout.states:
+            state = self._space.inputs[name]
+            state.copy_(state.index_select(0, parents))
 
     def raise_if_overflowed(self) -> None:
         self._runner.raise_if_overflowed()
@@ -250,10 +266,15 @@ class Decoder:
                 (cache.cross_attention_cache, "source_", source.shape[1]),
             ]
             cache.is_updated.update(dict.fromkeys(range(inputs["source_keys"].shape[1]), True))
+        kinds = self._request.layer_kinds
         for part, prefix, length in parts:
             keys, values = (inputs[prefix + name][:, :, :, :length].clone() for name in ("keys", "values"))
-            for layer in range(keys.shape[1]):
-                part.update(keys[:, layer], values[:, layer], layer)
+            for index, layer in enumerate(layers_of(ATTENTION, range(len(kinds) or keys.shape[1]), kinds)):
+                part.update(keys[:, index], values[:, index], layer)
+        if kinds:
+            for index, layer in enumerate(layers_of(STATE, cache.layers, kinds)):
+                states = {name: inputs[name][:, index] for name in self._layout.states}
+                give_states(layer, states, inputs["index"].new_tensor(entries))
 
 
 def reads_text(model: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -13,6 +14,7 @@ from transformers import DynamicCache, EncoderDecoderCache, StaticCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from aitune.errors import NotCoveredError
+from aitune_transformers.hybrid import ATTENTION, layer_kinds, layers_of
 from aitune_transformers.step import CACHE
 
 # The tokenizer comes along with `stop_strings`, which have become a criterion by then.
@@ -67,7 +69,9 @@ class Request:
             return f"generate got {others[0]}"
         if config.output_attentions or config.output_hidden_states:
             return "generate was asked for attentions or hidden states"
-        if not arguments.get("use_cache") or not _is_default_cache(arguments.get(CACHE)):
+        if self.layer_kinds and ATTENTION not in self.layer_kinds:
+            return "it has no attention layer"
+        if not arguments.get("use_cache") or not _is_default_cache(arguments.get(CACHE), self.layer_kinds):
             return "generate got a cache of its own, or none"
         if config.is_assistant or config.prefill_chunk_size:
             return "generate runs as an assistant, or prefills in chunks"
@@ -116,6 +120,10 @@ class Request:
     @functools.cached_property
     def _text_config(self) -> Any:
         return self.model.config.get_text_config(decoder=True)
+
+    @functools.cached_property
+    def layer_kinds(self) -> tuple[str, ...]:
+        return layer_kinds(self._text_config)
 
     @property
     def position_limit(self) -> int:
@@ -191,12 +199,13 @@ def _is_made_static(cache: Any, config: Any) -> bool:
     return type(cache) is StaticCache and config.cache_implementation == "static" and is_hidden
 
 
-def _is_default_cache(cache: Any) -> bool:
+def _is_default_cache(cache: Any, kinds: Sequence[str] = ()) -> bool:
     if cache is None or getattr(cache, "_is_user_defined", False):
         return False
     if type(cache) is EncoderDecoderCache:
         return _is_default_cache(cache.self_attention_cache) and _is_default_cache(cache.cross_attention_cache)
-    plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)
+    attention = layers_of(ATTENTION, cache.layers, kinds)
+    plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in attention)
     return type(cache) is DynamicCache and plain and not cache.offloading and not cache.get_seq_length()
 
 

@@ -10,6 +10,7 @@ import torch
 
 from aitune.errors import NotCoveredError
 from aitune.plugin import StepRunner, TunedStep
+from aitune_transformers.hybrid import STATES
 from aitune_transformers.workspace import Workspace
 
 
@@ -73,18 +74,21 @@ class ModelRunner:
 
     def _run(self) -> None:
         space = self.space
-        self._advance(self._code or self._plain)
+        self._advance(self._code or self._plain, may_be_repeated=self._is_guarded)
         if self._is_guarded:
             torch.maximum(space.peak, space.logits.amax(), out=space.peak)
             # Sampling from NaN would end the process's use of the GPU before anyone has looked.
             space.logits.nan_to_num_(0.0, 0.0, -math.inf)
 
-    def _advance(self, step: Callable[..., Any]) -> None:
+    def _advance(self, step: Callable[..., Any], may_be_repeated: bool = False) -> None:
         inputs = self.space.inputs
-        logits, keys, values, _ = step(**inputs)
+        logits, keys, values, _, *states = step(**inputs)
         self.space.logits.copy_(logits)
         inputs["keys"].index_copy_(3, inputs["index"][None], keys)
         inputs["values"].index_copy_(3, inputs["index"][None], values)
+        for old, new in zip((inputs[name] for name in STATES if name in inputs), states, strict=True):
+            # After an overflow, eager takes this step again from the same state.
+            old.copy_(torch.where(logits.amax() < math.inf, new, old) if may_be_repeated else new)
         self.move(1)
 
     def move(self, count: int) -> None:

@@ -145,10 +145,11 @@ class _Engine:
     def _schedule(self, calls: list[Call]) -> list[Call]:
         """In order of arrival, until one does not fit. The first always runs, as it would have alone."""
         first, chosen, rows, length = calls[0], [], 0, 0
-        room = _cache_bytes(first.sequences.ids.device) / first.layout.bytes_per_entry
+        room = _cache_bytes(first.sequences.ids.device)
         for call in calls:
             rows, length = rows + call.sequences.rows, max(length, call.entries)
-            fits = rows <= self._max_rows and _padded_rows(rows) * _cache_length(length) <= room
+            needed = _padded_rows(rows) * first.layout.bytes_per_row(_cache_length(length))
+            fits = rows <= self._max_rows and needed <= room
             if call is not first and not (fits and call.fits_with(first)):
                 break
             chosen.append(call)

@@ -7,59 +7,45 @@ from typing import Any
 
 import torch
 from transformers import GenerationMixin
-from transformers.cache_utils import Cache, CacheLayerMixin, EncoderDecoderCache
+from transformers.cache_utils import Cache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from aitune_transformers.attention import FusedAttention
+from aitune_transformers.attention import fused_if_compiling
+from aitune_transformers.fixed_layer import FixedLayer
+from aitune_transformers.hybrid import STATE, STATES, layer_kinds, layers_of, states_of, with_state_layers
+from aitune_transformers.layers import made_pure
 
 _PARAMETERS = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
 CACHE = "cache" if "cache" in _PARAMETERS else "past_key_values"
 """The cache's name among a model's arguments and results, which depends on the release."""
 
 
-class _FixedLayer(CacheLayerMixin):  # type: ignore[misc]
-    """One layer's keys and values at a fixed length. It shows a new entry in its place, but writes nothing."""
-
-    is_compileable = True
-    is_sliding = False  # a window is left to the mask
-
-    def __init__(self, keys: torch.Tensor, values: torch.Tensor, filled: Any) -> None:
-        self.keys, self.values, self.filled = keys, values, filled
-        self.is_initialized = True
-
-    def lazy_initialization(self, *_: Any) -> None:
-        pass
-
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        self.new_keys, self.new_values = keys, values
-        here = (torch.arange(self.keys.shape[2], device=keys.device) == self.filled)[:, None]
-        return torch.where(here, keys, self.keys), torch.where(here, values, self.values)
-
-    def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
-        return self.keys.shape[2], 0
-
-    def get_seq_length(self) -> Any:
-        return self.filled
-
-    def get_max_length(self) -> int:
-        return int(self.keys.shape[2])
-
-
-def _layers(keys: torch.Tensor, values: torch.Tensor, filled: Any) -> list[_FixedLayer]:
-    return [_FixedLayer(keys[:, layer], values[:, layer], filled) for layer in range(keys.shape[1])]
+def _layers(keys: torch.Tensor, values: torch.Tensor, filled: Any) -> list[FixedLayer]:
+    return [FixedLayer(keys[:, layer], values[:, layer], filled) for layer in range(keys.shape[1])]
 
 
 class DecodeStep(torch.nn.Module):
     """From the last tokens and the cache to the next logits and the cache's new entries.
 
     Caches are [batch, layer, head, position, feature], and `index` is the position of the new entry. The `source`
-    arguments are an encoder's result, with the keys and values that attention over it needs.
+    arguments are an encoder's result, with the keys and values that attention over it needs. A hybrid model also
+    takes its states, and returns the new ones last.
     """
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self.model, self.training = model, False
         self._extra = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+        self._kinds = layer_kinds(model.config.get_text_config(decoder=True))  # type: ignore[union-attr,operator]
+
+    def expose_blocks(self) -> None:
+        """For a block-wise build, on its own copy of the modules.
+
+        Not on a GPU, where the whole step's kernels read the cache in place, and a layer's code would need a copy.
+        """
+        model: Any = self.model
+        if model.device.type == "cpu" and not model.config.is_encoder_decoder:
+            self.layers = made_pure(model)
 
     def forward(
         self,
@@ -73,13 +59,18 @@ class DecodeStep(torch.nn.Module):
         source_mask: torch.Tensor | None = None,
         source_keys: torch.Tensor | None = None,
         source_values: torch.Tensor | None = None,
+        conv_states: torch.Tensor | None = None,
+        recurrent_states: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, ...]:
         # Tuning also tries shorter caches. With the new entry kept in sight, no row is masked whole.
         places = torch.arange(mask.shape[1], device=mask.device)
         index = torch.minimum(index, places[-1])
         mask = mask | (places == index)
         layers = _layers(keys, values, index)
-        arguments: dict[str, Any] = {CACHE: Cache(layers=layers), "use_cache": True, "return_dict": True, **self._extra}
+        given = zip(STATES, (conv_states, recurrent_states), strict=True)
+        states = {name: state for name, state in given if state is not None}
+        cache = Cache(layers=with_state_layers(layers, states, self._kinds, index) if states else layers)
+        arguments: dict[str, Any] = {CACHE: cache, "use_cache": True, "return_dict": True, **self._extra}
         if source is None or source_keys is None or source_values is None:
             arguments.update(input_ids=tokens, attention_mask=mask)
         else:
@@ -89,15 +80,13 @@ class DecodeStep(torch.nn.Module):
             arguments.update(encoder_outputs=BaseModelOutput(last_hidden_state=source))
         if positions is not None:
             arguments["position_ids"] = positions
-        if torch.compiler.is_compiling():
-            with FusedAttention():
-                output = self.model(**arguments)
-        else:
+        with fused_if_compiling():
             output = self.model(**arguments)
         logits = output.logits[:, -1].float()
         new_keys = torch.stack([layer.new_keys for layer in layers], dim=1)
         new_values = torch.stack([layer.new_values for layer in layers], dim=1)
-        return logits, new_keys, new_values, _gaps(logits)
+        new_states = states_of(layers_of(STATE, cache.layers, self._kinds)) if states else {}
+        return logits, new_keys, new_values, _gaps(logits), *(torch.stack(new, dim=1) for new in new_states.values())
 
 
 def _gaps(logits: torch.Tensor) -> torch.Tensor:

@@ -31,7 +31,8 @@ def precisions(target: Target) -> list[Transform]:
     return [Precision(torch.bfloat16)] if target.device.type == "cpu" and "amx_bf16" in cpu_features() else []
 
 
-def _widenings(target: Target) -> list[Transform]:
+def widenings(target: Target) -> list[Transform]:
+    """A cast to fp32, if `target` is in a half precision that its CPU has to emulate."""
     if target.device.type != "cpu" or target.graph_spec.autocast:
         return []
     slow = {dtype for dtype, features in _NATIVE_ON_CPU.items() if features.isdisjoint(cpu_features())}
@@ -44,7 +45,7 @@ def with_default_wrappers(make: Callable[[], Backend], target: Target) -> list[B
         return [make()]
     convolves = any(isinstance(part, torch.nn.Conv2d) for part in target.module.modules())
     layout: list[Transform] = [ChannelsLast()] if convolves else []
-    steps = [[precision, *layout] for precision in (*_widenings(target), *precisions(target))]
+    steps = [[precision, *layout] for precision in (*widenings(target), *precisions(target))]
     if layout:
         # A module that views its activations fails in channels-last.
         steps += [step[:1] for step in steps[:1]] + [layout]

@@ -33,7 +33,11 @@ class ModuleAdapter:
     more_methods: Sequence[str] = ()
     """Others that repeat the same step. `record` and `serve` get their calls too, and tell by the arguments."""
     step: torch.nn.Module | None = None
-    """What that method repeats. It holds the module, and no weights of its own."""
+    """What that method repeats. It holds the module, and no weights of its own.
+
+    If it has a method `expose_blocks`, a block-wise build calls that on a copy of its modules, which it may rearrange
+    so that repeated blocks take plain tensors in place of a cache.
+    """
     step_name: str = "step"
     """What reports call the step, after the module's name."""
     batch_size: int | None = None

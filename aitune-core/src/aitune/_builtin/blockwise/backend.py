@@ -19,7 +19,7 @@ from aitune._backend.registry import load_backend, runner_of, save_backend
 from aitune._base.text import summary
 from aitune._builtin.blockwise.binding import Bindings, bound_copy
 from aitune._builtin.blockwise.build import KindBuild, KindCode
-from aitune._builtin.blockwise.find import find_blocks, structure_of, weight_share
+from aitune._builtin.blockwise.find import find_blocks, structure_of, weight_share, with_exposed_blocks
 from aitune._builtin.blockwise.kinds import Kind, Survey, survey
 from aitune._builtin.blockwise.signature import Signer
 from aitune._builtin.blockwise.weights import weights_of
@@ -63,6 +63,7 @@ class Blockwise(Backend, FollowsChanges):
     ) -> list[Job]:
         if reason := self.backend.why_unavailable(device):
             raise BackendUnavailableError(reason)
+        module = with_exposed_blocks(module)
         found, builds, jobs = survey(module, graph_spec, data), [], []
         self._require_enough(module, found, found.kinds)
         for kind, samples in found.kinds.items():
@@ -86,17 +87,17 @@ class Blockwise(Backend, FollowsChanges):
             run_jobs(self.compile_jobs(module, graph_spec, data, torch.device(device), Path(cache_dir).absolute()))
         builds, self._builds = self._builds or [], None
         bindings: Bindings = {}
-        errors = []
+        errors, exposed = [], with_exposed_blocks(module)
         for build in builds:
             try:
-                bindings[build.finish(module, graph_spec.batch_sizes[-1])] = build.kind.blocks
+                bindings[build.finish(exposed, graph_spec.batch_sizes[-1])] = build.kind.blocks
             except Exception as error:
                 traceback.print_exc()
                 self._survey.leave_eager(build.kind.blocks, summary(error))
                 errors.append(error)
         if not bindings:
             raise errors[0]
-        self._require_enough(module, self._survey, [code.kind for code in bindings])
+        self._require_enough(exposed, self._survey, [code.kind for code in bindings])
         self._notes = self._describe_build(bindings)
         return self._bind(module, graph_spec, bindings)
 
@@ -122,8 +123,8 @@ class Blockwise(Backend, FollowsChanges):
         return [*notes, *(f"eager for {_some(names)}: {reason}" for reason, names in by_reason.items())]
 
     def _bind(self, module: torch.nn.Module, graph_spec: GraphSpec, bindings: Bindings) -> Blockwise:
-        self.graph_spec, self._bindings, self._copy = graph_spec, bindings, bound_copy(module, bindings)
-        self._patches = _patched_forwards(module)
+        self.graph_spec, self._bindings = graph_spec, bindings
+        self._copy, self._patches = bound_copy(with_exposed_blocks(module), bindings), _patched_forwards(module)
         return self
 
     def rebound(self, module: torch.nn.Module) -> Backend | None:
@@ -131,7 +132,7 @@ class Blockwise(Backend, FollowsChanges):
         # A new patch may keep state out of sight, as diffusers' caches do, which any trial call would disturb.
         if _patched_forwards(module).keys() - self._patches.keys():
             return None
-        parts = dict(module.named_modules())
+        parts = dict(with_exposed_blocks(module).named_modules())
         blocks = {name: parts[name] for code in self._bindings for name in code.kind.blocks if name in parts}
         bindings: Bindings = {code: _matching(code, blocks) for code in self._bindings}
         if not any(bindings.values()):
@@ -169,7 +170,8 @@ class Blockwise(Backend, FollowsChanges):
         cls, state: dict[str, Any], folder: Path, module: torch.nn.Module, graph_spec: GraphSpec, device: torch.device
     ) -> Backend:
         """The whole model's trace has shown that it is the saved one, or else its first calls are checked."""
-        codes = [_load_code(saved, folder / str(number), module, device) for number, saved in enumerate(state["kinds"])]
+        exposed, kinds = with_exposed_blocks(module), enumerate(state["kinds"])
+        codes = [_load_code(saved, folder / str(number), exposed, device) for number, saved in kinds]
         self = cls(codes[0].backend)
         self._description = str(state["description"])
         return self._bind(module, graph_spec, {code: code.kind.blocks for code in codes})

@@ -4,14 +4,26 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, cast
 
 import torch
+
+from aitune._backend.trace_copy import copy_for_tracing
 
 _LISTS = (torch.nn.ModuleList, torch.nn.Sequential)
 _NEVER_CALLED = (torch.nn.ModuleList, torch.nn.ModuleDict)
 _TABLES = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 # Outside a list, two or three modules alike are more often the parts of one block, such as its attentions.
 _FEWEST_LISTED, _FEWEST_NAMED = 2, 4
+
+
+def with_exposed_blocks(module: torch.nn.Module) -> torch.nn.Module:
+    """`module`, or a copy around its tensors if it has to be rearranged first, as a step with a cache has."""
+    if not hasattr(type(module), "expose_blocks"):
+        return module
+    copy: Any = copy_for_tracing(module)
+    copy.expose_blocks()
+    return cast(torch.nn.Module, copy)
 
 
 def find_blocks(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
