@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.arena import Entry, compete
-from benchmarks.render import render
+from benchmarks.render import render, targets
 from benchmarks.results_file import RESULTS, write_results
 from benchmarks.suites import NEEDS_NO_GPU, SUITES
 
@@ -46,6 +46,7 @@ def main() -> None:
         _run(group, options)
     if options.results == RESULTS:
         render()
+        print(targets())
 
 
 def _is_wanted(entry: Entry, options: argparse.Namespace) -> bool:

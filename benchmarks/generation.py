@@ -1,4 +1,4 @@
-"""`generate` on one model. It is tuned once, for the first case, and the other cases load that checkpoint."""
+"""`generate`. Each model is tuned once, for its first case, and its other cases load that checkpoint."""
 
 from __future__ import annotations
 
@@ -28,12 +28,19 @@ LLAMA = {
     "tie_word_embeddings": True,
     "max_position_embeddings": 16384,
 }
+LFM2 = {**LLAMA, "vocab_size": 65536, "full_attn_idxs": [2, 5, 8, 10, 12, 14]}
+CLIP = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
+PICTURE_SIZE, PATCH_SIZE, IMAGE_TOKEN = 336, 14, 2
 SAMPLING = {"do_sample": True, "top_p": 0.9, "top_k": 50, "temperature": 0.7, "repetition_penalty": 1.1}
-CASES: dict[str, dict[str, Any]] = {
-    "batch 1, 32-token prompt": {},
-    "batch 1, sampling": {"sampling": True},
-    "batch 1, 4,096-token prompt": {"length": 4096},
-    "batch 32, 512-token prompts": {"batch": 32, "length": 512},
+# Each case's peers, and its arguments.
+CASES: dict[str, tuple[list[str], dict[str, Any]]] = {
+    "batch 1, 32-token prompt": (["static", "eager"], {}),
+    "batch 1, sampling": (["static"], {"options": SAMPLING}),
+    "batch 1, 4,096-token prompt": (["static"], {"length": 4096}),
+    "batch 32, 512-token prompts": (["static"], {"batch": 32, "length": 512}),
+    "4 beams": (["eager"], {"options": {"num_beams": 4}}),
+    "LFM2 1.2 B, a hybrid": (["eager"], {"family": "lfm2"}),
+    "LLaVA 1.5 B, one picture": (["static"], {"family": "llava"}),
 }
 THREADS = "16 threads, 32-token prompts"
 
@@ -41,42 +48,62 @@ THREADS = "16 threads, 32-token prompts"
 def suite(folder: Path) -> list[Entry]:
     """The peers are built before tuning starts to measure."""
 
-    def entry(case: str, name: str, way: str, **arguments: Any) -> Entry:
-        arguments |= {"way": way, "path": str(folder / "generation.ait")}
-        return Entry(case, name, "generation:llama", arguments, 1 if way == "loaded" else 0)
+    def entry(case: str, name: str, way: str, family: str = "llama", **arguments: Any) -> Entry:
+        arguments |= {"way": way, "family": family, "path": str(folder / f"{family}.ait")}
+        return Entry(case, name, "generation:generator", arguments, 1 if way == "loaded" else 0)
 
-    entries = []
-    for case, arguments in CASES.items():
-        entries += [entry(case, OURS, "loaded" if entries else "ours", **arguments)]
-        entries += [entry(case, STATIC, "static", **arguments)]
-    entries.insert(2, entry(entries[0].case, EAGER, "eager"))
+    entries: list[Entry] = []
+    for case, (peers, arguments) in CASES.items():
+        is_first = not entries or "family" in arguments
+        entries += [entry(case, OURS, "ours" if is_first else "loaded", **arguments)]
+        entries += [entry(case, {"static": STATIC, "eager": EAGER}[peer], peer, **arguments) for peer in peers]
     return [*entries, entry(THREADS, OURS, "loaded", calls=16, threads=16), entry(THREADS, IN_TURN, "loaded", calls=16)]
 
 
-def llama(
+def _build(family: str) -> Any:
+    import transformers as hf
+
+    torch.manual_seed(0)
+    config, loader = hf.Lfm2Config(**LFM2) if family == "lfm2" else hf.LlamaConfig(**LLAMA), hf.AutoModelForCausalLM
+    if family == "llava":
+        vision = hf.CLIPVisionConfig(**CLIP, image_size=PICTURE_SIZE, patch_size=PATCH_SIZE)
+        config = hf.LlavaConfig(vision_config=vision, text_config=config, image_token_index=IMAGE_TOKEN)
+        loader = hf.AutoModelForImageTextToText
+    with torch.device(DEVICE):
+        model = loader.from_config(config, dtype=torch.bfloat16).eval()
+    model.generation_config.eos_token_id, model.generation_config.pad_token_id = None, 0
+    model.generation_config.do_sample = False
+    return model
+
+
+def generator(
     way: str,
+    family: str,
     path: str,
     batch: int = 1,
     length: int = 32,
-    sampling: bool = False,
+    options: dict[str, Any] | None = None,
     calls: int = 1,
     threads: int = 0,
     **tune_options: Any,
 ) -> Contestant:
-    import transformers as hf
-
-    torch.manual_seed(0)
-    with torch.device(DEVICE):
-        model = hf.AutoModelForCausalLM.from_config(hf.LlamaConfig(**LLAMA), dtype=torch.bfloat16).eval()
-    model.generation_config.eos_token_id, model.generation_config.pad_token_id = None, 0
+    model = _build(family)
     if way == "static":
         model.generation_config.cache_implementation = "static"
-    samples = torch.randint(3, model.config.vocab_size, (2, 32), device=DEVICE)
-    prompts = torch.randint(3, model.config.vocab_size, (calls, batch, length), device=DEVICE)
+    vocabulary = model.config.get_text_config().vocab_size
+    samples = torch.randint(3, vocabulary, (2, 32), device=DEVICE)
+    prompts = torch.randint(3, vocabulary, (calls, batch, length), device=DEVICE)
+    picture = torch.randn(1, 3, PICTURE_SIZE, PICTURE_SIZE, device=DEVICE, dtype=torch.bfloat16)
 
-    def generate(target: Any, ids: torch.Tensor, **options: Any) -> Any:
-        options |= SAMPLING if sampling else {"do_sample": False}
-        return target.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=NEW_TOKENS, **options)
+    def pictures(rows: int) -> dict[str, torch.Tensor]:
+        return {"pixel_values": picture.repeat(rows, 1, 1, 1)} if family == "llava" else {}
+
+    def generate(target: Any, ids: torch.Tensor, **own: Any) -> Any:
+        if family == "llava":
+            ids = torch.nn.functional.pad(ids, ((PICTURE_SIZE // PATCH_SIZE) ** 2, 0), value=IMAGE_TOKEN)
+            own["suppress_tokens"] = [IMAGE_TOKEN]  # random weights may choose it
+        own = {**pictures(len(ids)), **(options or {}), **own}
+        return target.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=NEW_TOKENS, **own)
 
     start, fast = time.perf_counter(), model
     if way == "ours":
@@ -94,8 +121,8 @@ def llama(
 
     def error() -> float:
         """One caller's logits against one eager pass over the tokens that it chose."""
-        result = answer(prompts[0], return_dict_in_generate=True, output_logits=True)
-        expected = model(result.sequences[:1, :-1], logits_to_keep=NEW_TOKENS).logits[0]
+        result = answer(prompts[0], return_dict_in_generate=True, output_logits=True, num_beams=1)
+        expected = model(result.sequences[:1, :-1], **pictures(1), logits_to_keep=NEW_TOKENS).logits[0]
         return error_of(expected, torch.stack([logits[0] for logits in result.logits]))
 
     contestant = ready(call, start, error, fast if way == "ours" else None, 1)

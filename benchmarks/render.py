@@ -11,13 +11,16 @@ from typing import Any
 
 from benchmarks.chart import bar_chart
 from benchmarks.results_file import RESULTS
-from benchmarks.suites import AGAIN, EAGER, OURS, A, B
+from benchmarks.suites import AGAIN, COMPILED, EAGER, FP16_COMPILED, OURS
 from benchmarks.targets import Row, best, rows
 
 ROOT = RESULTS.parent.parent
-PEAK_FLOPS = 790e12  # dense fp16 products, as measured on an H200
+PEAK_FLOPS = 790e12  # dense fp16 matmuls, as measured on an H200
 _VENDOR = re.compile("nvjet|xmma|cutlass|cudnn|cublas|flash|conv|gemm|gemv")
-_HEADLINES = re.compile(r"Six GPU cases against (eager|A)$|Generation|A diffusion|BERT on mixed|Three CPU")
+_HEADLINES = re.compile(
+    r"Six GPU cases against (eager|`torch.compile`)$|Time to tune|Generation|A diffusion|Three CPU|Fresh text, on a CPU"
+    r"|48 blocks|`aitune serve`|.*denoising step"
+)
 _PASSES = ["Eager, s", "First pass, s", "Second, s", "Loaded: first, s", "Second, s"]
 
 Results = dict[str, Any]
@@ -33,13 +36,26 @@ def _host(results: Results) -> str:
     return f"{results['device']}, {results['cores']} cores; {versions}; {results['date']}."
 
 
-def _targets(found: list[Row]) -> str:
+def _stored() -> Results:
+    return {path.stem: json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))}
+
+
+def targets() -> str:
+    """The stored figures beside the project's own goals, which the manual leaves out."""
+
     def line(row: Row) -> list[str]:
         sign = "≤" if row.at_most else "≥"
-        aim = f"{row.aim:g}×" if row.aim else ""
-        return [row.what, row.figure, f"{sign} {row.must:g}×", aim, row.verdict]
+        aim = f"{row.aim:g}{row.unit}" if row.aim else ""
+        return [row.what, row.figure, f"{sign} {row.must:g}{row.unit}", aim, row.verdict]
 
-    return _table(["Target", "Measured", "Must reach", "Aim", ""], map(line, found))
+    return _table(["Target", "Measured", "Must reach", "Aim", ""], map(line, rows(_stored())))
+
+
+def _summary(found: list[Row]) -> str:
+    measured = [row for row in found if row.measured is not None]
+    gains = [(row.what, row.figure) for row in measured if not row.at_most]
+    costs = [(row.what, row.figure) for row in measured if row.at_most]
+    return f"{_table(['Speed', 'Higher is better'], gains)}\n\n{_table(['Cost', 'Lower is better'], costs)}"
 
 
 def _short(candidate: str) -> str:
@@ -207,18 +223,18 @@ def _serving_soak(results: Results) -> str:
 
 def _chart(results: Results) -> str:
     groups = {
-        title: [case[EAGER]["ms"] / best(case, names) for names in (A, B, [OURS])]
+        title: [case[EAGER]["ms"] / best(case, names) for names in (COMPILED, FP16_COMPILED, [OURS])]
         for title, case in results["cases"].items()
     }
-    series = ["A: best torch.compile", "B: fp16 by hand, best torch.compile mode", "AITune"]
+    series = ["torch.compile", "fp16 by hand, then torch.compile", "AITune"]
     return bar_chart(f"Speed-up over eager on an {results['device']}", series, groups)
 
 
 def render() -> None:
-    results = {path.stem: json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))}
+    results = _stored()
     found = rows(results)
     headlines = [(row.what, row.figure) for row in found if _HEADLINES.match(row.what)]
-    parts = {"targets": _targets(found), "headlines": _table(["Case and peer", "AITune's speed"], headlines)}
+    parts = {"summary": _summary(found), "headlines": _table(["Case and peer", "Ratio"], headlines)}
     compared = ("gpu", "families", "generation", "workloads", "cpu", "blocks")
     parts |= {name: _contestants(results[name]) for name in compared if name in results}
     parts["soak"] = _soaks([soak for name, soak in results.items() if name.startswith("soak")])

@@ -9,9 +9,9 @@ from typing import Any
 from benchmarks.arena import Entry
 
 OURS, QUICK, LOADED, EAGER = "AITune", "AITune in 10 s", "AITune, loaded", "eager"
-A = ("torch.compile", "torch.compile, reduce-overhead")
-B = ("fp16, reduce-overhead", "fp16, max-autotune")
-CPU_PEERS = (EAGER, A[0], "torch.compile, freezing", "ONNX Runtime", "OpenVINO")
+COMPILED = ("torch.compile", "torch.compile, reduce-overhead")
+FP16_COMPILED = ("fp16, reduce-overhead", "fp16, max-autotune")
+CPU_PEERS = (EAGER, COMPILED[0], "torch.compile, freezing", "ONNX Runtime", "OpenVINO")
 AGREEMENT = 0.99
 AGAIN = "AITune, five more times"
 EXACT, FEWER_STEPS, NO_LOOKUP = "AITune, exact", "AITune, exact, with steps:", "AITune, without prompt lookup"
@@ -37,10 +37,10 @@ def gpu(folder: Path) -> list[Entry]:
                 entry(QUICK, "optimized", 0, time_budget_s=10),
                 entry(OURS, "optimized", 1, ("kernels",), save_to=path),
                 entry(LOADED, "loaded", 2, path=path),
-                entry(A[0], "compiled", 1, mode=None),
-                entry(A[1], "compiled", 3, mode="reduce-overhead"),
-                entry(B[0], "compiled", 3, ("kernels",), mode="reduce-overhead", half=True),
-                entry(B[1], "compiled", 3, mode="max-autotune", half=True),
+                entry(COMPILED[0], "compiled", 1, mode=None),
+                entry(COMPILED[1], "compiled", 3, mode="reduce-overhead"),
+                entry(FP16_COMPILED[0], "compiled", 3, ("kernels",), mode="reduce-overhead", half=True),
+                entry(FP16_COMPILED[1], "compiled", 3, mode="max-autotune", half=True),
             ]
     return entries
 
@@ -66,7 +66,7 @@ def families(folder: Path) -> list[Entry]:
         entries += [
             entry(EAGER, "eager", 0),
             entry(OURS, "optimized", 0, ("kernels",)),
-            entry(B[0], "compiled", 0, ("kernels",), mode="reduce-overhead", half=True),
+            entry(FP16_COMPILED[0], "compiled", 0, ("kernels",), mode="reduce-overhead", half=True),
         ]
     return entries
 

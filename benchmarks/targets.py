@@ -12,17 +12,17 @@ from benchmarks.suites import (
     AGAIN,
     AGREEMENT,
     BY_BLOCKS,
+    COMPILED,
     CPU_PEERS,
     DEEP,
     EAGER,
     EXACT,
+    FP16_COMPILED,
     LOADED,
     NO_LOOKUP,
     OURS,
     QUICK,
     SHALLOW,
-    A,
-    B,
 )
 
 Case = dict[str, dict[str, Any]]
@@ -35,6 +35,7 @@ class Row:
     must: float
     aim: float | None = None
     at_most: bool = False
+    unit: str = "×"
 
     def _reaches(self, goal: float) -> bool:
         assert self.measured is not None
@@ -42,14 +43,14 @@ class Row:
 
     @property
     def figure(self) -> str:
-        return "" if self.measured is None else f"{self.measured:.2f}×"
+        return "" if self.measured is None else f"{self.measured:.2f}{self.unit}"
 
     @property
     def verdict(self) -> str:
         if self.measured is None:
-            return "**not measured**"
+            return "not measured"
         if not self._reaches(self.must):
-            return "**missed**"
+            return "MISSED"
         return "aim met" if self.aim and self._reaches(self.aim) else "met"
 
 
@@ -78,13 +79,13 @@ def _own_mb(case: Case, name: str) -> float:
 def _gpu(cases: dict[str, Case]) -> Iterator[Row]:
     mean = statistics.geometric_mean
     yield Row("Six GPU cases against eager", mean(gains(cases, [EAGER])), 7)
-    yield Row("Six GPU cases against A", mean(gains(cases, A)), 3.8, 5)
-    yield Row("Six GPU cases against B", mean(gains(cases, B)), 1.3, 1.6)
-    yield Row("The worst of them against B", min(gains(cases, B)), 1)
+    yield Row("Six GPU cases against `torch.compile`", mean(gains(cases, COMPILED)), 3.8, 5)
+    yield Row("Six GPU cases against fp16 `torch.compile`", mean(gains(cases, FP16_COMPILED)), 1.5, 2)
+    yield Row("The worst of them against it", min(gains(cases, FP16_COMPILED)), 1)
     yield Row("Six GPU cases against eager, with `time_budget_s=10`", mean(gains(cases, [EAGER], QUICK)), 4, 5.5)
-    building = _ratios(cases, "build_s", OURS, B[1])
-    yield Row("Time to tune, against B's `max-autotune` build (the worst case)", max(building), 1, 0.3, True)
-    loading = _ratios(cases, "first_answer_s", LOADED, A[0])
+    building = _ratios(cases, "build_s", OURS, FP16_COMPILED[1])
+    yield Row("Time to tune, against the fp16 `max-autotune` build (the worst case)", max(building), 1, 0.3, True)
+    loading = _ratios(cases, "first_answer_s", LOADED, COMPILED[0])
     yield Row("From `ait.load` to an answer, against a cold `torch.compile` (the worst)", max(loading), 0.2, 0.05, True)
 
 
@@ -117,16 +118,20 @@ def _choice(cases: dict[str, Case], device: str = "CPU") -> Iterator[Row]:
 
 
 def _generation(cases: dict[str, Case]) -> Iterator[Row]:
-    def gain(case: Case) -> float | None:
-        peers = [name for name in peers_of(case) if "ms" in case[name]]
+    def gain(title: str) -> float | None:
+        """Against eager only where the case has no other peer."""
+        case = cases.get(title, {})
+        peers = [name for name in peers_of(case) or case.keys() & {EAGER} if "ms" in case[name]]
         return best(case, peers) / case[OURS]["ms"] if peers and "ms" in case[OURS] else None
 
-    greedy, sampling, long, batched, threads = map(gain, cases.values())
-    yield Row("Generation against transformers' compiled static cache", greedy, 2.5, 3.2)
-    yield Row("The same, sampling", sampling, 2.5, 3.2)
-    yield Row("The same, with a 4,096-token prompt", long, 2, 3)
-    yield Row("The same, with 32 prompts of 512 tokens", batched, 2, 3)
-    yield Row("`generate` from 16 threads, against the same calls in turn", threads, 5, 10)
+    yield Row("Generation against transformers' compiled static cache", gain("batch 1, 32-token prompt"), 2.5, 3.2)
+    yield Row("The same, sampling", gain("batch 1, sampling"), 2.5, 3.2)
+    yield Row("The same, with a 4,096-token prompt", gain("batch 1, 4,096-token prompt"), 2, 3)
+    yield Row("The same, with 32 prompts of 512 tokens", gain("batch 32, 512-token prompts"), 2, 3)
+    yield Row("The same, for a vision-language model", gain("LLaVA 1.5 B, one picture"), 1.5, 2.5)
+    yield Row("`generate` with 4 beams, against eager", gain("4 beams"), 3, 6)
+    yield Row("`generate` on a hybrid model, against eager", gain("LFM2 1.2 B, a hybrid"), 3, 6)
+    yield Row("`generate` from 16 threads, against the same calls in turn", gain("16 threads, 32-token prompts"), 5, 10)
 
 
 def _workloads(cases: dict[str, Case]) -> Iterator[Row]:
@@ -173,7 +178,7 @@ def _costs(cases: dict[str, Case]) -> Iterator[Row]:
     overhead = call[OURS]["ms"] / call[EAGER]["ms"]
     yield Row("`Linear(100, 10)` through the wrapper, against the bare call", overhead, 1.7, 1.3, True)
     start = importing[OURS]["ms"] / importing["torch"]["ms"]
-    yield Row("`import torch, aitune.torch` against `import torch`", start, 1.25, 1.1, True)
+    yield Row("`import torch, aitune.torch` against `import torch`", start, 1.25, 1.05, True)
     for step in ("save", "load"):
         yield Row(f"Peak memory to {step} 4 GB, against the model's size", large[step]["memory_ratio"], 1.3, None, True)
         growth = large[step]["seconds"] / small[step]["seconds"] / 10
@@ -189,7 +194,7 @@ def _first_pass(cases: dict[str, Any], device: str) -> Iterator[Row]:
 def _traffic_cpu(cases: dict[str, Any]) -> Iterator[Row]:
     yield from _first_pass(cases, "CPU")
     gain = min(case["eager_s"] / case["first_s"] for case in cases.values())
-    yield Row("That first pass against eager (the worst)", gain, 1, 1.3)
+    yield Row("Fresh text, on a CPU from the first request, against eager (the worst of three uses)", gain, 1, 1.3)
     claims = [case[host] for case in cases.values() for host in ("idle", "busy") if host in case]
     ratios = [claim["reported"] / claim["measured"] for claim in claims if claim["reliable"]]
     worst = max((max(ratio, 1 / ratio) for ratio in ratios), default=None)
@@ -232,9 +237,8 @@ def _large(cases: dict[str, Case]) -> Iterator[Row]:
         if peers := [case[name] for name in peers_of(case) if "step_ms" in case[name]]:
             fastest = min(peers, key=lambda peer: peer["step_ms"])
             yield Row(f"{title}: a denoising step against the best compile", ratio(fastest, ours, "step_ms"), 1, 1.25)
-        yield Row(f"{title}: tuning, against 120 s", ratio(ours, {"tuning_s": 120}, "tuning_s"), 1, 45 / 120, True)
-        first = ratio(loaded, {"first_answer_s": 15}, "first_answer_s")
-        yield Row(f"{title}: from the loaded weights to an answer, against 15 s", first, 1, 3 / 15, True)
+        yield Row(f"{title}: tuning", ours.get("tuning_s"), 120, 45, True, " s")
+        yield Row(f"{title}: from the loaded weights to an answer", loaded.get("first_answer_s"), 15, 3, True, " s")
         yield Row(f"{title}: peak memory while tuning, against eager", ratio(ours, eager, "peak_mb"), 1.3, 1.1, True)
         yield Row(f"{title}: memory held, against eager", ratio(ours, eager, "held_mb"), 1.1, 1.02, True)
 
