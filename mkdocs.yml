@@ -5,7 +5,7 @@ strict: true
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.footer]
+  features: [content.code.copy, navigation.footer, navigation.sections]
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
@@ -14,26 +14,11 @@ theme:
 
 nav:
   - index.md
-  - tuning.md
-  - strategies.md
-  - backends.md
-  - pipelines.md
-  - large-models.md
-  - quality.md
-  - kernels.md
-  - deploying.md
-  - serving.md
-  - batching.md
-  - inspection.md
-  - just-in-time.md
-  - observability.md
-  - plugins.md
-  - promises.md
-  - architecture.md
-  - benchmarks.md
-  - troubleshooting.md
-  - migrating.md
-  - reference.md
+  - By task: [embeddings.md, language-models.md, speech.md, diffusion.md, vision.md, pipelines.md]
+  - In production: [serving.md, batching.md, deploying.md, observability.md]
+  - Tuning: [tuning.md, quality.md, large-models.md, strategies.md, backends.md, just-in-time.md, inspection.md]
+  - Extending: [plugins.md, kernels.md, architecture.md]
+  - Look-up: [promises.md, benchmarks.md, troubleshooting.md, migrating.md, reference.md]
 
 validation:
   omitted_files: warn

@@ -56,6 +56,10 @@ def main():
         print(f"Unseen input of {rows} x {length} tokens: error {(actual - expected).norm() / expected.norm():.1e}")
     stats = ait.stats(fast)
     print(f"Calls served by tuned code: {stats['tuned']}; by eager: {stats['fallback']}")
+    report = ait.get_report(fast)
+    if report.speedup is not None:
+        doubt = "" if report.speedup_is_reliable else ", though this host's timings are noisy"
+        print(f"The whole call runs at {report.speedup:.2f}x the speed of eager{doubt}.")
 
 
 if __name__ == "__main__":

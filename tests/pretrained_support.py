@@ -1,6 +1,7 @@
 """Tiny models in folders, `aitune tune` on them with a cheap backend, and servers on loopback."""
 
 import contextlib
+import json
 import socket
 import string
 import threading
@@ -71,12 +72,31 @@ def vision_model(folder):
     hf.ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(folder)
 
 
-def audio_classifier(folder):
+def detector(folder):
+    import transformers as hf
+
+    backbone = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], out_features=["stage2"])
+    sizes = {f"{half}_{key}": n for half in ("encoder", "decoder") for key, n in (("layers", 1), ("ffn_dim", 16))}
+    config = hf.DetrConfig(backbone_config=backbone, d_model=32, num_queries=3, **sizes)
+    hf.DetrForObjectDetection(config).save_pretrained(folder)
+    hf.DetrImageProcessorPil(size={"shortest_edge": 32, "longest_edge": 96}).save_pretrained(folder)
+
+
+def wav2vec2(folder, head, **config):
     import transformers as hf
 
     front = {"conv_dim": (8, 8), "conv_stride": (20, 20), "conv_kernel": (20, 20), "num_conv_pos_embeddings": 16}
-    hf.Wav2Vec2ForSequenceClassification(hf.Wav2Vec2Config(num_labels=3, **front, **SIZES)).save_pretrained(folder)
+    getattr(hf, f"Wav2Vec2{head}")(hf.Wav2Vec2Config(**config, **front, **SIZES)).save_pretrained(folder)
     hf.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+
+
+def ctc_model(folder):
+    import transformers as hf
+
+    letters = ["<pad>", "<s>", "</s>", "<unk>", "|", *string.ascii_uppercase]
+    wav2vec2(folder, "ForCTC", vocab_size=len(letters))
+    (folder / "vocab.json").write_text(json.dumps({letter: index for index, letter in enumerate(letters)}))
+    hf.Wav2Vec2CTCTokenizer(str(folder / "vocab.json")).save_pretrained(folder)
 
 
 def speech_model(folder):
@@ -116,7 +136,9 @@ MODELS = {
     "filler": lambda folder: bert(folder, "ForMaskedLM"),
     "chat": chat_model,
     "vision": vision_model,
-    "audio": audio_classifier,
+    "detector": detector,
+    "audio": lambda folder: wav2vec2(folder, "ForSequenceClassification", num_labels=3),
+    "ctc": ctc_model,
     "speech": speech_model,
     "painter": text_to_image,
 }

@@ -3,14 +3,32 @@
 import re
 
 import attrs
+import numpy as np
 import pytest
+import soundfile
+from PIL import Image
 
 import aitune.torch as ait
 from aitune.plugin import Trial, plugin_manager
 from aitune.torch import backend
+from pretrained_support import save_model
 from support import ROOT, mlp, run_python, tuned
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TASK_PAGES = {"embeddings.md", "language-models.md", "speech.md", "diffusion.md", "vision.md", "pipelines.md"}
+# The libraries take a folder of this name before the Hub's model.
+SMALL_MODELS = {
+    "sentence-transformers/all-MiniLM-L6-v2": "embedder",
+    "cross-encoder/ms-marco-MiniLM-L6-v2": "reranker",
+    "dslim/bert-base-NER": "tagger",
+    "facebook/bart-large-mnli": "entailment",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "chat",
+    "openai/whisper-tiny": "speech",
+    "facebook/wav2vec2-base-960h": "ctc",
+    "microsoft/resnet-50": "vision",
+    "facebook/detr-resnet-50": "detector",
+    "stabilityai/stable-diffusion-xl-base-1.0": "painter",
+}
 
 
 def script_of(page):
@@ -34,12 +52,53 @@ def test_only_a_marked_block_is_skipped():
     assert "b" in script_of(page.replace("GPU ", ""))
 
 
+def write_the_readers_files(folder, script):
+    for name, model in SMALL_MODELS.items():
+        if name in script:
+            save_model(model, folder / "model").rename(parent_made(folder / name))
+    (folder / "sentences.txt").write_text("a cat.\nthe river rose in the night.\nrain\ntwo ships left at dawn.\n")
+    random = np.random.default_rng(0)
+    for number, (height, width) in enumerate([(40, 60), (70, 40), (30, 70)]):
+        picture = Image.fromarray(random.integers(256, size=(height, width, 3), dtype=np.uint8))
+        picture.save(parent_made(folder / "pictures" / f"{number}.jpg"))
+        soundfile.write(parent_made(folder / "clips" / f"{number}.wav"), random.normal(0, 0.1, 200 * height), 16000)
+
+
+def parent_made(path):
+    path.parent.mkdir(exist_ok=True)
+    return path
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if script_of(p.read_text()).strip()], ids=lambda page: page.name)
 def test_the_pages_code_runs(page, tmp_path):
     script = tmp_path / page.name
     script.write_text(script_of(page.read_text()))
-    run_python("import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')", script)
+    write_the_readers_files(tmp_path, script.read_text())
+    # One page runs as written. On the others, eager stands in for the default candidates, and no timing decides.
+    run_python(
+        f"""
+        import runpy, sys
+        import aitune.torch as ait
+
+        if {page.name != "index.md"}:
+            ait.TuneStrategy.backends = [ait.backend.TorchEagerBackend()]
+            ait.TuneStrategy._validates_performance = False
+        optimize, tuned = ait.optimize, []
+        ait.optimize = lambda *args, **kwargs: tuned.append(optimize(*args, **kwargs)) or tuned[-1]
+
+        runpy.run_path(sys.argv[1], run_name="__main__")
+
+        if {page.name in TASK_PAGES}:
+            stats = [ait.stats(obj) for obj in tuned]
+            assert stats and all(counts["tuned"] and not counts["fallback"] for counts in stats), stats
+        """,
+        script,
+    )
+
+
+def test_no_example_turns_a_check_off():
+    assert not [page.name for page in PAGES if re.search(r"\)\.enable_\w+\(False", page.read_text())]
 
 
 def unmentioned(page, names):
