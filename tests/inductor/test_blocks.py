@@ -5,13 +5,14 @@ import zipfile
 import pytest
 import torch
 from block_support import notes, stack
+from generators import build, prompts, tuned_to_generate
 from torch import nn
 
 import aitune.torch as ait
 from aitune.plugin import Blockwise, CudaGraphs
 from aitune.torch.backend import TorchInductorAotBackend
 from aitune.torch.tune_strategy import FastestStrategy
-from aitune_backend_inductor.blocks import DEEP_REPEATS, BlockCompiler
+from aitune_backend_inductor.blocks import DEEP_REPEATS, BlockCompiler, OneDnnVariant
 from support import run_python, served, trials, tuned
 
 BY_BLOCKS = "TorchInductorAotBackend + block by block"
@@ -37,18 +38,26 @@ def test_blocks_come_first_for_a_large_model(all_are_large):
     assert planned(stack(2), torch.randn(2, 8))[0].startswith(BY_BLOCKS)
 
 
-def test_a_generation_step_is_left_to_the_whole_builds():
-    from transformers import LlamaConfig, LlamaForCausalLM
+def test_a_half_precision_that_the_cpu_emulates_is_widened_first(monkeypatch):
+    monkeypatch.setattr("aitune._builtin.stacks.cpu_features", lambda: ["avx2"])
+    names = planned(stack(DEEP_REPEATS).bfloat16(), torch.randn(2, 8).bfloat16())
+    assert names[0] == f"{BY_BLOCKS} + fp32" and BY_BLOCKS in names
+    assert all(name.endswith("+ fp32") for name in names if name.startswith("ONNX"))
 
-    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    model, ids = LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, **sizes)).eval(), torch.randint(3, 50, (2, 4))
 
-    def generate(ids):
-        return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=4, pad_token_id=0)
+def test_onnx_runtime_is_not_offered_bf16_that_it_has_no_kernels_for(monkeypatch):
+    monkeypatch.setattr("aitune._builtin.stacks.cpu_features", lambda: ["avx512_bf16"])
+    names = planned(stack(2).bfloat16(), torch.randn(2, 8).bfloat16())
+    assert names and not any(name.startswith("ONNX") for name in names)
 
-    strategy = FastestStrategy([Blockwise(BlockCompiler(), min_share=0.5)])
-    fast = ait.optimize(model, ids, inference_function=generate, strategy=strategy)
-    assert {trial.status for trial in trials(fast).values()} == {"skipped"}
+
+@pytest.mark.slow
+def test_a_decode_steps_layers_are_compiled_once_with_onednn():
+    model = build("llama")
+    fast, batch = tuned_to_generate(model, Blockwise(OneDnnVariant())), prompts(model, 4, 70, 9)
+    assert torch.equal(fast.generate(**batch, max_new_tokens=6), model.generate(**batch, max_new_tokens=6))
+    assert "2 blocks on 1 build" in notes(fast) and served(fast) == (1, 0)
+    assert any("'onednn_linears': 7" in log.read_text() for log in ait.config.cache_dir.rglob("build.log"))
 
 
 @pytest.mark.slow

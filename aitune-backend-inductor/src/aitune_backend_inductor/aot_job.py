@@ -18,6 +18,7 @@ from aitune_backend_inductor.rewrites import functional, rewrite
 from aitune_backend_inductor.rewrites.fp8 import has_fp8_products
 from aitune_backend_inductor.torch_private import (
     allow_fused_convolutions,
+    allow_onednn_on_inputs,
     cache_triton_analysis,
     compile_package,
     compiling,
@@ -84,6 +85,8 @@ def _with_own_rewrites(program: ExportedProgram, names: list[str]) -> ExportedPr
     print(f"Places rewritten: {counts}")
     if counts.get("convolution_epilogues"):
         allow_fused_convolutions()
+    if counts.get("onednn_linears"):
+        allow_onednn_on_inputs()
     if has_fp8_products(program):
         reduce_rows_in_registers()
     return program

@@ -1,7 +1,8 @@
-"""AOTInductor as the compiler of a model's repeated blocks, and the choices that are measured for each on a GPU."""
+"""AOTInductor as the compiler of a model's repeated blocks, and the choices that are measured for each."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import attrs
@@ -22,9 +23,11 @@ from aitune.plugin import (
     encode_constant,
     export_graph,
     precisions,
+    widenings,
 )
 from aitune_backend_inductor.aot import GROUP, TorchInductorAotBackend
 from aitune_backend_inductor.rewrites.graph import HALF, aten
+from aitune_backend_inductor.rewrites.linears import suits_onednn
 
 # With fewer repeats, the whole model compiles about as fast, and to faster code.
 DEEP_REPEATS = 24
@@ -43,8 +46,10 @@ class BlockCompiler(TorchInductorAotBackend):
 
     backend_id = TorchInductorAotBackend.backend_id
 
-    def __init__(self, attention: str | None = None, fused: bool = False, is_variant: bool = False) -> None:
-        super().__init__(rewrites=("unmask", "linear_epilogues") if fused else ("unmask",))
+    def __init__(
+        self, attention: str | None = None, fused: bool = False, is_variant: bool = False, rewrites: Sequence[str] = ()
+    ) -> None:
+        super().__init__(rewrites=("unmask", "linear_epilogues", *rewrites) if fused else ("unmask", *rewrites))
         self.attention, self.fused, self.is_variant = attention, fused, is_variant
 
     def make_job(
@@ -83,6 +88,23 @@ class BlockCompiler(TorchInductorAotBackend):
         return TorchInductorAotBackend.load_state(state, folder, module, graph_spec, device)
 
 
+class OneDnnVariant(BlockCompiler):
+    """For a CPU. Which library has the faster fp32 matmul depends on the CPU's maker."""
+
+    def __init__(self) -> None:
+        super().__init__(rewrites=("onednn_linears",))
+
+    def make_job(
+        self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
+    ) -> Job:
+        if not any(map(suits_onednn, export_graph(module, graph_spec, data).program.graph.nodes)):
+            raise BackendUnavailableError("the block has no fp32 linear layer")
+        return super().make_job(module, graph_spec, data, device, cache_dir)
+
+    def describe(self) -> str:
+        return "TorchInductorAotBackend(oneDNN matmuls)"
+
+
 def block_candidates(target: Target, large: bool) -> list[Candidate]:
     """For a large model they replace Inductor's whole builds. For a deep one they come first, and may be beaten.
 
@@ -94,7 +116,8 @@ def block_candidates(target: Target, large: bool) -> list[Candidate]:
         return []
     stacks: list[Backend] = [_blockwise(target, _is_half(target))]
     if target.graph_spec.output_spec is not None:
-        stacks[:0] = [Transformed(_blockwise(target, is_half=True), [lower]) for lower in precisions(target)]
+        casts = [*widenings(target), *precisions(target)]
+        stacks[:0] = [Transformed(_blockwise(target, is_half=True), [cast]) for cast in casts]
         if target.device.type == "cuda":
             stacks = [CudaGraphs(stack, required=False) for stack in stacks]
     group = GROUP if large else "inductor blocks"
@@ -108,6 +131,8 @@ def _is_half(target: Target) -> bool:
 
 
 def _blockwise(target: Target, is_half: bool) -> Blockwise:
+    if target.device.type == "cpu":
+        return Blockwise(BlockCompiler(), [OneDnnVariant()], min_share=_MIN_SHARE)
     first, *variants = _gpu_compilers(target) if target.device.type == "cuda" and is_half else [BlockCompiler()]
     return Blockwise(first, variants, min_share=_MIN_SHARE)
 

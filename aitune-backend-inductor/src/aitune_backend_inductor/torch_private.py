@@ -199,3 +199,19 @@ def allow_fused_convolutions() -> None:
     for op in (torch.ops.aten.cudnn_convolution_relu.default, torch.ops.aten.cudnn_convolution_add_relu.default):
         torch.library.impl(op.name(), "Meta", result)
         make_fallback(op, constrain_to_fx_strides, warn=False)
+
+
+def onednn_linear(x: Any, weight: Any, bias: Any) -> Any:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def allow_onednn_on_inputs() -> None:
+    """Inductor's own lowerings assert that the weight is a constant, which the kernels do not need."""
+    from torch._inductor import ir, lowering, mkldnn_ir
+
+    def lowered_as(kernel: Any) -> Callable[..., Any]:
+        return lambda *arguments: ir.TensorBox.create(kernel.create(*arguments))
+
+    operator = torch.ops.mkldnn._linear_pointwise  # Inductor turns one that a sum follows into the binary form
+    lowering.lowerings[operator.default] = lowered_as(mkldnn_ir.LinearUnary)
+    lowering.lowerings[operator.binary] = lowered_as(mkldnn_ir.LinearBinary)

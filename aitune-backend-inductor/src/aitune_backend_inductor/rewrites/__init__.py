@@ -15,6 +15,7 @@ REWRITES = {
     "unmask": attention.drop_open_masks,
     "merge_linears": linears.merge_siblings,
     "linear_epilogues": linears.fuse_activations,
+    "onednn_linears": linears.use_onednn,
     "merge_fp8_linears": fp8.merge_siblings,
     "fp8_gelu": fp8.cheapen_gelu,
     "fold_batch_norm": convolutions.fold_batch_norms,

@@ -1,12 +1,14 @@
-"""Fewer kernels around matrix products."""
+"""Fewer kernels around matmuls."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from aitune_backend_inductor.rewrites.graph import HALF, Editor, arguments, aten, example, is_plain, sole_user
+from aitune_backend_inductor.torch_private import onednn_linear
 
 _ALIGNMENT = 8  # elements; attention kernels need their inputs to start on 16 bytes
 
@@ -69,3 +71,19 @@ def activated_product(x: Any, weight: Any, bias: Any, gelu: bool, rank: int) -> 
     rows = aten.reshape.default(x, [-1, sizes[-1]])
     product = aten._addmm_activation.default(bias, rows, aten.t.default(weight), use_gelu=gelu)
     return aten.reshape.default(product, [*sizes[:-1], -1])
+
+
+def use_onednn(editor: Editor) -> int:
+    """oneDNN in place of MKL, which on AMD's CPUs can take twice as long. Freezing does so for constant weights."""
+    nodes = [node for node in editor.find(aten.linear.default) if suits_onednn(node)]
+    for node in nodes:
+        editor.replace(node, onednn_linear, *arguments(node).values())
+    return len(nodes)
+
+
+def suits_onednn(node: Node) -> bool:
+    if node.target is not aten.linear.default or not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        return False
+    x, weight, _ = arguments(node).values()
+    is_fp32 = all(example(part).is_cpu and example(part).dtype == torch.float32 for part in (node, x, weight))
+    return is_fp32 and is_plain(weight) and example(weight).ndim == 2 and example(x).ndim >= 2
