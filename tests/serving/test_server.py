@@ -197,6 +197,14 @@ def test_concurrent_chats_get_their_own_answers(chat, continuation):
     assert [a["choices"][0]["message"]["content"] for a in answers] == [continuation(one, 40) for one in chats]
 
 
+def test_a_seed_fixes_a_sampled_answer_among_other_requests(chat):
+    bodies = [{**ENDLESS, "max_tokens": 30, "temperature": 2, "seed": seed} for seed in (1, 2, 1)]
+    with ThreadPoolExecutor(3) as pool:
+        answers = pool.map(lambda body: ask(chat, "/v1/chat/completions", body)[1], bodies)
+    first, other, again = (answer["choices"][0]["message"]["content"] for answer in answers)
+    assert first == again != other
+
+
 def test_a_full_server_says_so_and_clients_that_leave_free_their_places(chat):
     left = metric(chat, "aitune_requests_total", status="499")
     with contextlib.ExitStack() as stack:

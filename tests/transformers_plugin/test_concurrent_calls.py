@@ -163,3 +163,39 @@ def test_sampling_in_a_batch_follows_the_originals_distribution(monkeypatch):
     # Two samples of at most 16 pairs: chi-squared with 15 degrees of freedom exceeds 45 once in 10,000.
     assert ((a - b) ** 2 / (a + b).clamp(min=1)).sum() < 45 and a.count_nonzero() > 3
     assert ait.stats(fast)["tuned"] == 2
+
+
+def seeded(model, seed, **options):
+    options = {"max_new_tokens": 24, "min_new_tokens": 24, "do_sample": True, "sampling_seed": seed, **options}
+    ids = torch.arange(3, 9, device=model.device)[None]
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "generation_config": hf.GenerationConfig(**options)}
+
+
+def test_a_calls_own_seed_gives_the_same_tokens_alone_in_a_batch_and_in_eager(device, steps, monkeypatch):
+    model = build("llama", device)
+    fast = tuned_to_generate(model)
+    calls = [seeded(model, seed) for seed in (1, 2, 1, 1 + (1 << 32))]
+    alone = [fast.generate(**one).tolist() for one in calls]
+    assert alone[0] == alone[2] and alone[1] != alone[0] != alone[3]
+    assert fast.generate(**seeded(model, 1, use_cache=False)).tolist() == alone[0]
+    assert served(fast) == (4, 1)
+    assert [future.result().tolist() for future in together(fast, calls, monkeypatch)] == alone
+    assert max(steps) == 4
+
+
+def test_seeded_sampling_follows_the_originals_distribution():
+    model = build("llama")
+    one = seeded(model, 5, min_new_tokens=2, max_new_tokens=2, top_k=4, temperature=0.7, num_return_sequences=1500)
+    answers = tuned_to_generate(model).generate(**one), model.generate(**one)
+    a, b = (torch.bincount(ids[:, -1], minlength=64).double() for ids in answers)
+    assert ((a - b) ** 2 / (a + b).clamp(min=1)).sum() < 45 and a.count_nonzero() > 3
+
+
+@pytest.mark.parametrize(
+    ("seed", "options", "message"),
+    [("7", {}, "must be an integer"), (7, {"num_beams": 2}, "cannot be used with beams")],
+)
+def test_a_seed_that_cannot_be_kept_is_refused(seed, options, message):
+    model = build("llama")
+    with pytest.raises((TypeError, ValueError), match=message):
+        tuned_to_generate(model).generate(**seeded(model, seed, **options))

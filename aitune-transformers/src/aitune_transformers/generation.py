@@ -25,6 +25,7 @@ from aitune_transformers.prefill import prefill
 from aitune_transformers.request import Request, with_rows
 from aitune_transformers.runner import ModelRunner
 from aitune_transformers.scheduler import Call, Scheduler
+from aitune_transformers.seeds import apply_seed
 from aitune_transformers.step import DecodeStep
 from aitune_transformers.teacher_forcing import greedy, logits_along
 from aitune_transformers.workspace import Pool, Workspace, bucket
@@ -132,6 +133,7 @@ class GenerationAdapter(ModelAdapter):
         return result
 
     def serve(self, step: TunedStep, /, *args: Any, **kwargs: Any) -> Any:
+        apply_seed(*args, **kwargs)
         with _or_eager():
             request = Request.of(self._model, *args, **kwargs)
             sequences = Sequences(request)

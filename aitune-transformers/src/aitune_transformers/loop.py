@@ -13,6 +13,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 from aitune_transformers.decoder import Decoder
 from aitune_transformers.prefixes import Prefixes
 from aitune_transformers.request import Request
+from aitune_transformers.seeds import SeededDraw
 from aitune_transformers.speculation import Record, Speculator
 from aitune_transformers.step import CACHE
 
@@ -170,4 +171,4 @@ def _is_the_limit(criterion: Any, request: Request) -> bool:
 def _is_built_in(processor: Any) -> bool:
     """And calls no function of the user's."""
     home = type(processor).__module__ == "transformers.generation.logits_process"
-    return home and not any(map(callable, vars(processor).values()))
+    return type(processor) is SeededDraw or (home and not any(map(callable, vars(processor).values())))

@@ -71,6 +71,7 @@ class _Body(Body):
     max_completion_tokens: PositiveInt | None = None
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
+    seed: int | None = None
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=4), OneOrMore] | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
@@ -153,19 +154,17 @@ class Chat(Route):
             options["do_sample"] = False
         elif sampling:
             options |= {"do_sample": True, **sampling}
+        if body.seed is not None:
+            options["sampling_seed"] = body.seed
         return options
 
     def _generate(self, prompt: list[int], options: dict[str, Any], streamer: TextStreamer) -> None:
         ids = torch.tensor([prompt], device=self.model.device)
+        model, options = self.model.model, {"num_beams": 1, "pad_token_id": self._tokenizer.pad_token_id, **options}
+        if "sampling_seed" in options:  # `generate` takes an entry that it does not know only in a configuration
+            options = {"generation_config": type(model.generation_config)(**options)}
         with contextlib.suppress(StopGenerating):
-            self.model.model.generate(
-                ids,
-                attention_mask=torch.ones_like(ids),
-                streamer=streamer,
-                num_beams=1,
-                pad_token_id=self._tokenizer.pad_token_id,
-                **options,
-            )
+            model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, **options)
 
     def _generate_and_count(self, completion: _Completion, streamer: TextStreamer) -> None:
         self._generating.add(streamer)
