@@ -8,7 +8,7 @@ import torch
 import torch._dynamo.config
 import torch._inductor.config
 from cases.subjects import on_each_device, replayed
-from dispatch.test_calls import CHECKS, Case
+from core.runtime.test_calls import CHECKS, Case
 from torch import nn
 
 import aitune.torch as ait

@@ -1,4 +1,4 @@
-"""Every use that the core makes of torch's private interfaces. tests/base holds what it assumes of them."""
+"""Every use that the core makes of torch's private interfaces. tests/core/base holds what it assumes of them."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ from aitune.errors import CheckpointError
 from aitune.torch.backend import ONNXRuntimeBackend
 from pretrained_support import aitune_tune, bert, served_here
 from quality_support import Offers, quantizations_of
-from support import mlp, served, small_bert, tokens, tuned
+from support import ROOT, mlp, served, small_bert, tokens, tuned
 
 TEXTS = ["a cat", "the quick brown fox jumps", "z"]
 
@@ -218,5 +218,5 @@ def test_a_winner_without_files_is_not_exported(capsys):
 
 
 def test_code_that_takes_its_weights_as_inputs_is_not_exported(capsys):
-    shutil.copy(Path(__file__).parent.parent / "released/shared_code.ait", ".")
+    shutil.copy(ROOT / "tests/released/shared_code.ait", ".")
     assert main(["export", "shared_code.ait", "out"]) == 1 and "is left out" in capsys.readouterr().out

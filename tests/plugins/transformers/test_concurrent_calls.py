@@ -168,7 +168,11 @@ def test_sampling_in_a_batch_follows_the_originals_distribution(monkeypatch):
 def seeded(model, seed, **options):
     options = {"max_new_tokens": 24, "min_new_tokens": 24, "do_sample": True, "sampling_seed": seed, **options}
     ids = torch.arange(3, 9, device=model.device)[None]
-    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "generation_config": hf.GenerationConfig(**options)}
+    return {
+        "input_ids": ids,
+        "attention_mask": torch.ones_like(ids),
+        "generation_config": hf.GenerationConfig(**options),
+    }
 
 
 def test_a_calls_own_seed_gives_the_same_tokens_alone_in_a_batch_and_in_eager(device, steps, monkeypatch):

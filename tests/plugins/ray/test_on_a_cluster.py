@@ -209,7 +209,7 @@ def test_aitune_serve_runs_as_replicas_until_sigterm(cluster, tmp_path):
         sys.exit(status)
     """
     options = ["serve", checkpoint, "--replicas", "2", "--port", str(port), "--api-key", "secret"]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests/ray_plugin")}
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests/plugins/ray")}
     with subprocess.Popen([sys.executable, "-c", code, *options], env=environment, stdout=subprocess.PIPE) as server:
         try:
             url = server.stdout.readline().decode().split()[-1]
