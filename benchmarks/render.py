@@ -119,6 +119,18 @@ def _prompt_lookup(results: Results) -> str:
     return f"{_host(results)}\n\n{_table(head, lines)}"
 
 
+def _same_text(results: Results) -> str:
+    def line(model: str, case: dict[str, Any], way: str) -> list[str]:
+        found = case["ways"][way]
+        same = f"{found['same']} of {found['answers']}"
+        calls = f"{found['tuned']} of {found['tuned'] + found['fallback']}"
+        return [model, f"{case['tuning_s']:.0f}", way, same, calls, f"{case['eager_s'] / found['seconds']:.2f}×"]
+
+    lines = [line(model, case, way) for model, case in results["cases"].items() for way in case["ways"]]
+    head = ["Model", "Tuning, s", "Called", "Answers that are eager's", "Calls on tuned code", "Against eager in turn"]
+    return f"{_host(results)}\n\n{_table(head, lines)}"
+
+
 def _profile(results: Results) -> str:
     lines = []
     for title, case in results["cases"].items():
@@ -241,7 +253,7 @@ def render() -> None:
     parts["serving"] = _serving([results[name] for name in ("serving_cpu", "serving_cuda") if name in results])
     own_tables = {"sweep": _sweep, "traffic_cpu": _traffic, "serving_soak_cpu": _serving_soak}
     own_tables |= {"traffic_gpu": _traffic_gpu, "recipes": _recipes, "guards": _guards, "quality": _quality}
-    own_tables |= {"step_reuse": _step_reuse, "prompt_lookup": _prompt_lookup}
+    own_tables |= {"step_reuse": _step_reuse, "prompt_lookup": _prompt_lookup, "same_text": _same_text}
     parts |= {name: table(results[name]) for name, table in own_tables.items() if name in results}
     if "gpu" in results:
         parts["profile"] = _profile(results["gpu"])
