@@ -109,7 +109,7 @@ class ONNXRuntimeBackend(CompiledBackend):
             exact = cls(enable_tf32=target.tolerance >= TF32_OFFERED_FROM)
             stacks = [*(Transformed(cls(), [precision]) for precision in precisions(target)), exact]
             return [Candidate(stack, 50 - rank, "onnxruntime", min_seconds=20) for rank, stack in enumerate(stacks)]
-        casts = widenings(target) if target.graph_spec.output_spec is not None else []
+        casts = widenings(target)
         if not casts and any(p.dtype == torch.bfloat16 and p.ndim > 1 for p in target.module.parameters()):
             return []  # it has no bf16 matmul for a CPU
 

@@ -33,10 +33,10 @@ def precisions(target: Target) -> list[Transform]:
 
 def widenings(target: Target) -> list[Transform]:
     """A cast to fp32, if `target` is in a half precision that its CPU has to emulate."""
-    if target.device.type != "cpu" or target.graph_spec.autocast:
-        return []
     slow = {dtype for dtype, features in _NATIVE_ON_CPU.items() if features.isdisjoint(cpu_features())}
-    return [Widened()] if any(weight.dtype in slow for weight in target.module.parameters()) else []
+    if target.device.type != "cpu" or not any(weight.dtype in slow for weight in target.module.parameters()):
+        return []
+    return [] if target.graph_spec.autocast or target.graph_spec.output_spec is None else [Widened()]
 
 
 def with_default_wrappers(make: Callable[[], Backend], target: Target) -> list[Backend]:

@@ -1,4 +1,5 @@
 import gc
+import itertools
 import json
 import re
 import tracemalloc
@@ -74,10 +75,11 @@ def test_memory_does_not_grow_with_calls_shapes_or_short_lived_modules():
 
     tracemalloc.start()
     try:
-        early, late = traced_after(range(1, 200)), traced_after(range(200, 1200))
+        sizes = [traced_after(range(first, first + 1000)) for first in range(1, 4000, 1000)]
     finally:
         tracemalloc.stop()
-    assert late - early < 8 * 1000  # less than a pointer a step
+    # A leak shows in every stretch. One of the interpreter's own tables may be reallocated in any single one.
+    assert min(late - early for early, late in itertools.pairwise(sizes)) < 4 * 1000  # half a pointer a step
     assert set(recorded()) == {"Restless", "Restless.(Identity)", "Identity"}
     alive, model = weakref.ref(model), None
     assert alive() is None
