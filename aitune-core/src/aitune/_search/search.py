@@ -48,6 +48,8 @@ from aitune.errors import BackendUnavailableError, CorrectnessCheckError, NotCov
 logger = logging.getLogger("aitune")
 
 NOTHING_CORRECT = "no candidate was built and found correct"
+# With fewer, a timing has no estimate of its noise.
+_ROUNDS_TO_TRUST = 3
 
 
 class Search:
@@ -276,7 +278,12 @@ class Search:
         # One that was let go to make room did not run, so its earlier time stands in.
         rival = measured.rival or [self.progress[best].trial.latency_ms[size]] * len(measured.own)
         merits = [(self.progress[r].beats_eager[size], r.stack().ahead_of_time) for r in (recipe, best)]
-        return overtakes(gain(rival, measured.own)[0], *merits)
+        speedup, trials = gain(rival, measured.own)[0], [self.progress[r].trial for r in (recipe, best)]
+        if len(measured.own) < _ROUNDS_TO_TRUST and all(size in trial.baseline_ms for trial in trials):
+            # The time budget cut this timing short, so what each gained over eager has to agree with it.
+            own, earlier = (trial.baseline_ms[size] / trial.latency_ms[size] for trial in trials)
+            speedup = min(speedup, own / earlier)
+        return overtakes(speedup, *merits)
 
     def release(self, recipes: Iterable[Recipe]) -> bool:
         """Free their builds. Returns whether there was any."""

@@ -1,0 +1,24 @@
+"""Which candidate wins when the time budget cuts a timing short."""
+
+import pytest
+import torch
+
+import aitune.torch as ait
+from aitune._search.evaluator import Evaluator
+from aitune.torch.tune_strategy import FastestStrategy
+from support import Clock, Costly, Paced, trials
+
+
+@pytest.mark.parametrize(("late_ms", "winner"), [(5, "early"), (2, "late")])
+def test_one_disturbed_round_does_not_unseat_a_faster_candidate(monkeypatch, late_ms, winner):
+    clock, time = Clock(), Evaluator.time
+
+    def one_round_with_a_disturbed_rival(self, calls):
+        timings = time(self, calls)
+        return [[20 if ms == pytest.approx(4) else ms] for ms, *_ in timings] if len(calls) == 3 else timings
+
+    monkeypatch.setattr(Evaluator, "time", one_round_with_a_disturbed_rival)
+    backends = [Paced("early", clock, lambda _: 4), Paced("late", clock, lambda _: late_ms)]
+    strategy = FastestStrategy(backends, profiling_config=clock.config())
+    fast = ait.optimize(Costly(clock, lambda _: 10), torch.ones(2, 4), strategy=strategy, batch_sizes=[2])
+    assert [name for name, trial in trials(fast).items() if trial.status == "selected"] == [winner]
