@@ -9,8 +9,10 @@ import sys
 import torch
 
 from aitune import hookimpl
-from aitune.plugin import ModuleAdapter, ValueAdapter, config
+from aitune.plugin import Approximation, ModuleAdapter, ValueAdapter, config
 from aitune_transformers.caches import CacheAdapter
+from aitune_transformers.classes import descends
+from aitune_transformers.length_groups import LengthGroups
 from aitune_transformers.pipelines import ModelAdapter
 from aitune_transformers.sentences import RerankerAdapter, SentenceAdapter
 
@@ -20,13 +22,14 @@ logger = logging.getLogger("aitune")
 _OLDEST = (5, 16)
 
 
-def _descends(cls: type, package: str, *names: str) -> bool:
-    return any(base.__name__ in names and base.__module__.partition(".")[0] == package for base in cls.__mro__)
+@hookimpl
+def aitune_approximations() -> list[type[Approximation]]:
+    return [LengthGroups]
 
 
 @hookimpl
 def aitune_adapt_value(value_type: type) -> ValueAdapter | None:
-    return CacheAdapter() if _descends(value_type, "transformers", "Cache", "CacheLayerMixin") else None
+    return CacheAdapter() if descends(value_type, "transformers", "Cache", "CacheLayerMixin") else None
 
 
 @hookimpl
@@ -34,16 +37,16 @@ def aitune_adapt_module(module: torch.nn.Module) -> ModuleAdapter | None:
     if not config.enable_transformers_integration:
         return None
     cls = type(module)
-    if _descends(cls, "sentence_transformers", "SentenceTransformer"):
+    if descends(cls, "sentence_transformers", "SentenceTransformer"):
         return SentenceAdapter()
-    if _descends(cls, "sentence_transformers", "CrossEncoder"):
+    if descends(cls, "sentence_transformers", "CrossEncoder"):
         return RerankerAdapter()
-    if _descends(cls, "transformers", "GenerationMixin") and _has_fast_generate(cls):
+    if descends(cls, "transformers", "GenerationMixin") and _has_fast_generate(cls):
         from aitune_transformers.generation import GenerationAdapter
 
         if GenerationAdapter.suits(cls):
             return GenerationAdapter(module)
-    return ModelAdapter() if _descends(cls, "transformers", "PreTrainedModel") else None
+    return ModelAdapter() if descends(cls, "transformers", "PreTrainedModel") else None
 
 
 def _has_fast_generate(cls: type) -> bool:

@@ -55,7 +55,7 @@ def aitune_quantizations(target: Target) -> list[Quantization]:
 
 @hookspec
 def aitune_approximations() -> list[type[Approximation]]:
-    """Offer ways to leave out some of a module's calls. They are tried only when the user passes `quality=`."""
+    """Offer ways to leave out some of a module's calls. Lossy ones are tried only when the user passes `quality=`."""
 
 
 @hookspec(firstresult=True)

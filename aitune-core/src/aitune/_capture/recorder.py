@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import functools
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -47,9 +48,11 @@ class Batches:
 
     calls: Callable[[int], Iterator[Sample]]
     own_size: int | None = None
+    is_limit: bool = False  # a library makes batches of every size up to that one
 
     def default_sizes(self) -> list[int]:
-        return sorted({1, 2, self.own_size or 1})
+        own = self.own_size or 1
+        return sorted({1, 2, own, math.isqrt(2 * own) if self.is_limit else own})
 
 
 @attrs.define
@@ -209,10 +212,13 @@ class Recorder:
                 wrapped.module.to(reached.home)
 
 
-def numbers_in(result: Any) -> list[torch.Tensor]:
-    """The floating tensors and arrays in a result."""
+def numbers_in(result: Any, scalars: bool = False) -> list[torch.Tensor]:
+    """The floating tensors and arrays in a result, and with `scalars` its floats too."""
+    if scalars and isinstance(result, (float, np.floating)):
+        return [torch.tensor(float(result))]
     if isinstance(result, np.ndarray):
         return [torch.from_numpy(result.copy())] if result.dtype.kind == "f" else []
     if isinstance(result, (list, tuple, Mapping)):
-        return [t for part in (result.values() if isinstance(result, Mapping) else result) for t in numbers_in(part)]
+        parts = result.values() if isinstance(result, Mapping) else result
+        return [tensor for part in parts for tensor in numbers_in(part, scalars)]
     return [tensor for tensor in flatten(result)[0] if tensor.is_floating_point()]

@@ -170,7 +170,7 @@ def _entries(archive: Archive, obj: Any, placement: Placement, allow_untuned: bo
             if cls := next((cls for cls in offered("aitune_approximations") if cls.approximation_id == name), None):
                 entry.approximation = cls.load_state(state)
             else:
-                problems.append(f"it needs the plugin that offers {name}, such as aitune-diffusers")
+                problems.append(f"it needs the plugin that offers {name}")
         if problems:
             _refuse(entry, "; ".join(problem.rstrip(".") for problem in problems), allow_untuned)
         entries.append(entry)

@@ -82,7 +82,7 @@ class TuningReport:
     `phases` has the seconds spent on no one candidate, such as on recording calls.
     `speedup` is that of the user's whole call on batches of `speedup_batch_size`, or None if that was not timed.
     `needed_budget_s` is an estimate, given when the time budget ended the run with nothing tuned.
-    `quality` is the evidence of a run with `quality=`.
+    `quality` is the evidence of a run with `quality=`. `notes` say what serves beside the selected candidates.
     """
 
     run_id: str = ""
@@ -99,6 +99,7 @@ class TuningReport:
     speedup_is_reliable: bool = True
     needed_budget_s: float | None = None
     quality: QualityReport | None = None
+    notes: list[str] = attrs.Factory(list)
 
     def graphs(self) -> Iterator[tuple[ModuleReport, GraphReport]]:
         return ((module, graph) for module in self.modules for graph in module.graphs)
@@ -151,6 +152,7 @@ def joined(reports: Sequence[TuningReport]) -> TuningReport:
         seconds=sum(report.seconds for report in reports),
         end_to_end_error=None,
         speedup=None,
+        notes=[note for report in reports for note in report.notes],
         quality=next((report.quality for report in reversed(reports) if report.quality), None),
         phases={name: sum(other.phases.get(name, 0.0) for other in reports) for r in reports for name in r.phases},
     )

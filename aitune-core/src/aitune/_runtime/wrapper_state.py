@@ -113,7 +113,7 @@ class WrapperState:
             if scopes and (scope := current_scope()):
                 return scope.handler(self, args, kwargs) if scope.handler else module.forward(*args, **kwargs)
             if approximated := self.approximated:
-                return approximated.call(self._call_in_turn, args, kwargs)
+                return approximated.call(self.dispatcher, self._call_in_turn, args, kwargs)
             dispatcher = self.dispatcher
             return dispatcher.call(args, kwargs) if dispatcher.turn is None else self._call_in_turn(args, kwargs)
 

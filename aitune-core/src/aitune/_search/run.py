@@ -193,6 +193,12 @@ class Run:
         """The modules for which some candidate was selected."""
         return [w for w, plans in self.plans_by_wrapper().items() if any(plan.live_variants() for plan in plans)]
 
+    def whole_call_check(self, func: Callable[..., Any]) -> WholeCallCheck:
+        """With the timer of the first winner, of which there must be one."""
+        timer = self.searches[self.winners()[0]][0].config.profiling.measuring_strategy
+        device = torch.device(self.report.host["device"])
+        return WholeCallCheck(func, list(self.searches), timer, device, self._last_moment)
+
     def check_whole_call(self, func: Callable[..., Any]) -> None:
         """Compare and time it on the installed plans. If it is slower for them, eager serves instead."""
         report, winners, size = self.report, self.winners(), self.usual_size
@@ -201,8 +207,7 @@ class Run:
             return
         configs = [search.config for wrapped in winners for search in self.searches[wrapped]]
         recorded = self.recorders[0].call_seconds.get(size, [])
-        timer, device = configs[0].profiling.measuring_strategy, torch.device(report.host["device"])
-        check = WholeCallCheck(func, list(self.searches), timer, device, self._last_moment)
+        check = self.whole_call_check(func)
         with phase("whole_call", spent=report.phases):
             if report.end_to_end_error is None:
                 example = self.recorders[-1].example

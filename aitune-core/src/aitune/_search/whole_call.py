@@ -29,6 +29,7 @@ from aitune._spec.calls import autocast_state, inference
 from aitune._spec.compare import relative_error
 from aitune._spec.graph import Sample
 from aitune._spec.state import preserved_randomness, preserved_state
+from aitune.errors import CorrectnessCheckError
 
 logger = logging.getLogger("aitune")
 
@@ -77,6 +78,19 @@ class WholeCallCheck:
             with self._calling():
                 error = relative_error(example.numbers, numbers_in(self.func(*args, **kwargs)))
         return error if self._is_reached() else None
+
+    def answer(self, call: Sample) -> list[torch.Tensor]:
+        """The numbers in the function's result, or none if it fails."""
+        args, kwargs = copied(call)
+        with self._calling(), preserved_randomness():
+            return numbers_in(self.func(*args, **kwargs), scalars=True)
+        return []
+
+    def error_against_eager(self, call: Sample, numbers: list[torch.Tensor]) -> float:
+        """Of the function's `answer` to `call`. Infinite where the two cannot be compared."""
+        with diverted(), contextlib.suppress(CorrectnessCheckError):
+            return relative_error(self.answer(call), numbers) if numbers else math.inf
+        return math.inf
 
     def time(
         self, batches: Batches, size: int, recorded: Sequence[float], device: torch.device | None

@@ -158,6 +158,7 @@ def renderables(report: TuningReport, brief: bool = False) -> Iterator[Renderabl
             yield _text(f"{module.name} falls back to eager: {module.reason}", "yellow")
         for graph in module.graphs:
             yield from _section(module, graph, brief)
+    yield from (_text(f"{note}.") for note in report.notes)
     if report.quality:
         yield from _quality_section(report.quality, brief)
     if any(graph.busy_host for _, graph in report.graphs()):

@@ -126,6 +126,7 @@ byId("summary").append(...facts([
   ["Whole call", Boolean(data.speedup) && `${times(data.speedup)}${data.speedup_is_reliable ? "" : ", unreliable"}`],
   ["Best speed-up", allGains.length > 0 && times(allGains.reduce((a, b) => Math.max(a, b)))],
   ["End-to-end error", errorText(data.end_to_end_error)],
+  ["Also", data.notes.join("; ")],
   ["Tuning time", duration(data.seconds)],
   ["Device", data.host.device_name],
   ["torch", data.host.versions?.torch],

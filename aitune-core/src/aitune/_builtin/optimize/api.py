@@ -13,6 +13,7 @@ from aitune._base.host import device_of
 from aitune._builtin.datasets.readers import open_dataset, open_items
 from aitune._builtin.inspect.holdings import function_for, outermost, required_places
 from aitune._builtin.optimize.descent import Descent
+from aitune._builtin.optimize.lossless import try_lossless
 from aitune._builtin.optimize.old_reference import through_wrapper
 from aitune._builtin.optimize.placement import Placement
 from aitune._builtin.quality.budget import Quality
@@ -70,7 +71,8 @@ def optimize(
             ask = adapter.inference_function if is_module else adapter.pipeline_function
             if known := ask(result, next(batches.calls(1))):
                 function, inference_function = known, known if is_module else None
-                batches = attrs.evolve(batches, own_size=batches.own_size or adapter.batch_size)
+                if adapter.batch_size and not batches.own_size:
+                    batches = attrs.evolve(batches, own_size=adapter.batch_size, is_limit=True)
                 break
         whole = is_module and inference_function is None
         stack.enter_context(placement)
@@ -89,7 +91,12 @@ def optimize(
             if not lossy:  # which may win where exact code did not
                 placement.prune(run.winners())
 
-        report = run_tuning(options, find_plans, function, lossy.improve if lossy else None)
+        def improve(run: Run) -> None:
+            try_lossless(run, placement, function, batches)  # first, so that lossy code is judged as it will serve
+            if lossy:
+                lossy.improve(run)
+
+        report = run_tuning(options, find_plans, function, improve)
         if is_module and not options.dry_run and not any(w.report for w in required_wrappers(result).values()):
             state_of(result).report = report  # only its parts were tried, and their wrappers are gone
     return result

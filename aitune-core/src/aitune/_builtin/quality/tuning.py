@@ -151,7 +151,7 @@ class QualityTuning:
         size = min(run.recorders[0].call_seconds)
         batches = itertools.islice(self.calibration.calls(size), _CALIBRATION_CALLS)
         calls = [functools.partial(call, batch) for batch in batches]
-        for cls in offered("aitune_approximations"):
+        for cls in (cls for cls in offered("aitune_approximations") if not cls.lossless):
             try:
                 with preserved_randomness(), diverted(), phase("calibrate", spent=run.report.phases):
                     offers = cls.offer(self._placement.obj, calls)

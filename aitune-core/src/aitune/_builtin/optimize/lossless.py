@@ -1,0 +1,93 @@
+"""Trying the approximations that leave the user's whole call with the same result."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from aitune._base.events import phase
+from aitune._base.plugins import offered
+from aitune._base.text import summary
+from aitune._builtin.optimize.placement import Placement
+from aitune._capture.recorder import Batches, batch_of, copied
+from aitune._runtime.approximation import Approximation
+from aitune._runtime.module import Module, state_of
+from aitune._runtime.scope import diverted
+from aitune._runtime.wrapper_state import WrapperState
+from aitune._search.run import Run
+from aitune._search.whole_call import WholeCallCheck
+from aitune._spec.compare import DEFAULT_TOLERANCE
+from aitune._spec.graph import Sample
+
+logger = logging.getLogger("aitune")
+
+_CHECKED_BATCHES = 3
+# It is set against an earlier timing, and not timed in turns with that.
+_LEAST_GAIN = 1.05
+
+
+def try_lossless(run: Run, placement: Placement, function: Callable[..., Any], batches: Batches) -> None:
+    """Keep each that leaves the results alone and makes the whole call faster. Speed is all that they offer."""
+    if run.report.speedup_batch_size is None or not run.winners():
+        return
+    check = run.whole_call_check(function)
+    samples = [copied(s, run.options.device) for s in itertools.islice(batches.calls(run.usual_size), _CHECKED_BATCHES)]
+    with phase("whole_call", spent=run.report.phases), batch_of(run.usual_size):
+        for wrapped, approximation in _offers(run, placement, check, samples):
+            if wrapped.approximated or time.monotonic() > check.last_moment:
+                continue
+            wrapped.approximate(approximation)
+            approximation.attach(placement.obj)
+            is_kept = False
+            try:
+                is_kept = _is_right(run, check, wrapped, samples) and _is_faster(run, check, batches)
+            finally:
+                if not is_kept:
+                    approximation.detach(placement.obj)
+                    wrapped.approximate(None)
+            if is_kept:
+                run.report.notes.append(f"{wrapped.name}: {approximation.describe()}")
+
+
+def _offers(
+    run: Run, placement: Placement, check: WholeCallCheck, samples: Sequence[Sample]
+) -> Iterator[tuple[WrapperState, Approximation]]:
+    calls = [functools.partial(check.answer, sample) for sample in samples]
+    wrappers = {place.path: state_of(place.module) for place in placement.places() if isinstance(place.module, Module)}
+    for cls in (cls for cls in offered("aitune_approximations") if cls.lossless):
+        try:
+            with diverted():
+                offers = cls.offer(placement.obj, calls)
+        except Exception as error:
+            logger.warning("%s could not offer approximations: %s", cls.__name__, summary(error))
+            continue
+        for series in offers:
+            if wrappers.get(series.path) in run.winners():
+                yield from ((wrappers[series.path], approximation) for approximation in series.approximations)
+
+
+def _is_right(run: Run, check: WholeCallCheck, wrapped: WrapperState, samples: Sequence[Sample]) -> bool:
+    """False too if it answered none of the samples, which then show nothing."""
+    watched = wrapped.approximated
+    assert watched is not None
+    tolerances = (search.config.tolerance for search in run.searches[wrapped])
+    limit = min(DEFAULT_TOLERANCE, *(DEFAULT_TOLERANCE if given is None else given for given in tolerances))
+    errors = []
+    for sample in samples:
+        before, numbers = watched.answered, check.answer(sample)
+        if watched.answered > before:
+            errors.append(check.error_against_eager(sample, numbers))
+    return bool(errors) and all(error <= limit for error in errors)
+
+
+def _is_faster(run: Run, check: WholeCallCheck, batches: Batches) -> bool:
+    report, size = run.report, run.usual_size
+    timing = check.time(batches, size, run.recorders[0].call_seconds.get(size, []), run.options.device)
+    if timing is None or report.speedup is None or timing.speedup < report.speedup * max(_LEAST_GAIN, timing.noise):
+        return False
+    report.speedup, report.speedup_is_reliable = timing.speedup, timing.is_reliable
+    return True
