@@ -17,6 +17,7 @@ import torch
 from aitune._base.config import config
 from aitune._base.host import release_memory
 from aitune._base.text import summary
+from aitune._base.torch_private import CHILDREN
 from aitune._capture.edge_values import edge_values
 from aitune._capture.fp32 import HALF, fp32_forward, widened
 from aitune._capture.recording import subsample
@@ -33,6 +34,8 @@ logger = logging.getLogger("aitune")
 MAX_RECORDED_PROBES = 12
 # A large model takes seconds for a call in fp32.
 _FP32_SECONDS = 10.0
+# Atomic sums may differ by this from one call to the next.
+_REPEATED_ERROR = 1e-4
 _HALF_EPSILON = torch.finfo(torch.float16).eps / 2
 
 
@@ -79,9 +82,7 @@ class Reference:
         for index, tensors in enumerate(subsample(recorded, count)):
             if index == 0 or time.monotonic() < deadline:
                 self._add_recorded(tensors)
-        for edge in self._edges():
-            if time.monotonic() < deadline:
-                self._derive(recorded[-1], edge)
+        self.is_fragile = self._add_edges(module, deadline)
         self.why_no_fp32 = ""
         self.noise = self._compare_with_fp32(module, time.monotonic() + min(seconds, _FP32_SECONDS))
         self.volatile = frozenset(state.written())
@@ -93,6 +94,31 @@ class Reference:
             probe = Probe(tensors, map_tensors(cloned, self._eager(list(map(cloned, tensors)))), recorded=True)
             self.probes.append(probe)
         return probe
+
+    def _add_edges(self, module: torch.nn.Module, deadline: float) -> bool:
+        """True if a made-up size changed the module for good, as a short one switches BigBird to full attention.
+
+        That is undone, and no such size is to be tried again.
+        """
+        state, known = ModuleState(module), list(self.probes)
+        children = [(getattr(part, CHILDREN), dict(getattr(part, CHILDREN).items())) for part in module.modules()]
+        for edge in self._edges():
+            if time.monotonic() < deadline:
+                self._derive(self._recorded[-1], edge)
+        replaced = [(table, old) for table, old in children if dict(table.items()) != old]
+        if not replaced and (not state.written() or self._still_answers(next(p for p in known if p.recorded))):
+            return False
+        for table, old in replaced:
+            table.clear()
+            table.update(old)
+        state.restore(attributes=True)
+        self.probes = known
+        return True
+
+    def _still_answers(self, probe: Probe) -> bool:
+        with contextlib.suppress(Exception):
+            return floating_error(probe.expected, self._eager(list(map(cloned, probe.tensors)))) <= _REPEATED_ERROR
+        return False
 
     def _run_made_up(self, tensors: list[torch.Tensor]) -> Any:
         with BoundsChecker() if any(tensor.is_cuda for tensor in tensors) else contextlib.nullcontext():

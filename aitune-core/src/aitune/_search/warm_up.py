@@ -39,7 +39,7 @@ def warm_up(task: Task, plan: Plan, deadline: float) -> None:
         for shapes in _one_of_each_class(task.spec):
             if time.monotonic() > deadline:
                 return
-            if _is_unchecked(plan, shapes):
+            if _is_unchecked(plan, shapes) and not task.reference.is_fragile:
                 with _logged(task):
                     _check(task, dispatcher, list(map(resized, largest, shapes)))
 

@@ -66,8 +66,14 @@ def _offers(
             logger.warning("%s could not offer approximations: %s", cls.__name__, summary(error))
             continue
         for series in offers:
-            if wrappers.get(series.path) in run.winners():
-                yield from ((wrappers[series.path], approximation) for approximation in series.approximations)
+            wrapped = wrappers.get(series.path)
+            if wrapped and wrapped in run.winners() and not _is_fragile(run, wrapped):
+                yield from ((wrapped, approximation) for approximation in series.approximations)
+
+
+def _is_fragile(run: Run, wrapped: WrapperState) -> bool:
+    """The parts of a call have sizes that the user never gave."""
+    return any(s.task.reference.is_fragile for s in run.searches[wrapped] if run.plans[s].live_variants())
 
 
 def _is_right(run: Run, check: WholeCallCheck, wrapped: WrapperState, samples: Sequence[Sample]) -> bool:
