@@ -36,6 +36,8 @@ logger = logging.getLogger("aitune")
 # Enough to average over lengths, and few enough to hold on the device.
 _MAX_BATCHES = 32
 _MAX_ROUNDS = 16
+# Longer than a graph is timed for, since the gain differs from batch to batch.
+_SECONDS = 3 * MAX_SECONDS
 # Noise below the first factor ends the timing early, and noise above the second makes it unreliable.
 _SETTLED, _UNRELIABLE = 1.03, 1.15
 # Nearer to eager's speed than this, the graphs' own timings are the better evidence.
@@ -164,7 +166,7 @@ def _time_in_turns(
         return seconds
 
     with alone_on(device):
-        load, end, pending = LoadMeter(), time.monotonic() + MAX_SECONDS, itertools.cycle(calls)
+        load, end, pending = LoadMeter(), time.monotonic() + _SECONDS, itertools.cycle(calls)
         eager: list[float] = []
         tuned: list[float] = []
         count = 1

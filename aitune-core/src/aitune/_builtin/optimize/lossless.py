@@ -93,7 +93,8 @@ def _is_right(run: Run, check: WholeCallCheck, wrapped: WrapperState, samples: S
 def _is_faster(run: Run, check: WholeCallCheck, batches: Batches) -> bool:
     report, size = run.report, run.usual_size
     timing = check.time(batches, size, run.recorders[0].call_seconds.get(size, []), run.options.device)
-    if timing is None or report.speedup is None or timing.speedup < report.speedup * max(_LEAST_GAIN, timing.noise):
+    logger.info("In parts, the whole call has %s, against a speed-up of %s.", timing, report.speedup)
+    if timing is None or report.speedup is None or timing.speedup < max(_LEAST_GAIN * report.speedup, timing.noise):
         return False
     report.speedup, report.speedup_is_reliable = timing.speedup, timing.is_reliable
     return True
