@@ -38,7 +38,7 @@ class Approximation(abc.ABC):
     It answers with other calls of the tuned module, which `ait.stats` counts as one.
     """
     module: torch.nn.Module
-    """The module itself, which runs eager. It is set before `attach`."""
+    """The module itself, which runs eager. It is assigned to a `lossless` one, before `attach`."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -91,7 +91,9 @@ class WatchedApproximation:
     def __init__(self, approximation: Approximation, module: torch.nn.Module, plans: Sequence[Plan]) -> None:
         volatile = {name for plan in plans for variant in plan.live_variants() for name in variant.volatile}
         self.approximation, self._watch = approximation, Watch(module, True, False, volatile)
-        approximation.module, self.answered = module, 0
+        self.answered = 0
+        if approximation.lossless:
+            approximation.module = module
 
     def holds(self) -> bool:
         return self._watch.change() is None
