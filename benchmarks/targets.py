@@ -193,8 +193,9 @@ def _first_pass(cases: dict[str, Any], device: str) -> Iterator[Row]:
 
 def _traffic_cpu(cases: dict[str, Any]) -> Iterator[Row]:
     yield from _first_pass(cases, "CPU")
-    gain = min(case["eager_s"] / case["first_s"] for case in cases.values())
-    yield Row("Fresh text, on a CPU from the first request, against eager (the worst of three uses)", gain, 1, 1.3)
+    for use, case in cases.items():
+        gain = case["eager_s"] / case["first_s"]
+        yield Row(f"Fresh text, on a CPU from the first request, against eager ({use})", gain, 1, 1.3)
     claims = [case[host] for case in cases.values() for host in ("idle", "busy") if host in case]
     ratios = [claim["reported"] / claim["measured"] for claim in claims if claim["reliable"]]
     worst = max((max(ratio, 1 / ratio) for ratio in ratios), default=None)
