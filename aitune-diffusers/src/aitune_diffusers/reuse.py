@@ -32,7 +32,7 @@ class StepReuse(Approximation):
     latents of the very last.
     """
 
-    approximation_id = "aitune.step_reuse"
+    approximation_id = "aitune-diffusers.step-reuse"
 
     parameters: list[str]
     settings: str

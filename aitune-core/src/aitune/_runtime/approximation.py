@@ -31,7 +31,10 @@ class Approximation(abc.ABC):
     """
 
     approximation_id: str = ""
-    """The name in checkpoints. Without one of its own, a class goes by its import path."""
+    """The name in checkpoints. Without one of its own, a class goes by its import path.
+
+    Begin it with the distribution's name: a load without the plugin shows it, and so says what to install.
+    """
     lossless: bool = False
     """The user's whole call has the same result with it. `ait.optimize` checks that, and keeps it if it is faster.
 
