@@ -33,8 +33,10 @@ def precisions(target: Target) -> list[Transform]:
 
 def widenings(target: Target) -> list[Transform]:
     """A cast to fp32, if `target` is in a half precision that its CPU has to emulate."""
+    if target.device.type != "cpu":
+        return []
     slow = {dtype for dtype, features in _NATIVE_ON_CPU.items() if features.isdisjoint(cpu_features())}
-    if target.device.type != "cpu" or not any(weight.dtype in slow for weight in target.module.parameters()):
+    if not any(weight.dtype in slow for weight in target.module.parameters()):
         return []
     return [] if target.graph_spec.autocast or target.graph_spec.output_spec is None else [Widened()]
 

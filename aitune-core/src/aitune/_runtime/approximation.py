@@ -15,6 +15,7 @@ from aitune._base.intercept import Args, Kwargs
 from aitune._base.text import summary
 from aitune._runtime.dispatcher import Dispatcher
 from aitune._runtime.plan import Plan
+from aitune._runtime.scope import diverted
 from aitune._runtime.stats import REFUSED, UNCOVERED, Fallback
 from aitune._runtime.watch import Watch
 from aitune.errors import NotCoveredError
@@ -86,6 +87,16 @@ class ApproximationSeries:
 
     path: str
     approximations: Sequence[Approximation]
+
+
+def offers_of(cls: type[Approximation], obj: Any, calls: Sequence[Callable[[], Any]]) -> list[ApproximationSeries]:
+    """What `cls` offers, with `calls` running eager. Its failure costs only its own offers."""
+    try:
+        with diverted():
+            return cls.offer(obj, calls)
+    except Exception as error:
+        logger.warning("%s could not offer approximations: %s", cls.__name__, summary(error))
+        return []
 
 
 class WatchedApproximation:

@@ -40,7 +40,7 @@ from aitune._search.phases import held_to, time_limit
 from aitune._search.progress import Progress, Stage, status_after
 from aitune._search.ranking import beats_eager, overtakes, rescale
 from aitune._search.schedule import Upcoming, run_compile_jobs
-from aitune._search.timing import gain
+from aitune._search.timing import ROUNDS_TO_TRUST, gain
 from aitune._spec.attributes import hooked_child
 from aitune._spec.state import preserved_state
 from aitune.errors import BackendUnavailableError, CorrectnessCheckError, NotCoveredError, TuningError
@@ -48,8 +48,6 @@ from aitune.errors import BackendUnavailableError, CorrectnessCheckError, NotCov
 logger = logging.getLogger("aitune")
 
 NOTHING_CORRECT = "no candidate was built and found correct"
-# With fewer, a timing has no estimate of its noise.
-_ROUNDS_TO_TRUST = 3
 
 
 class Search:
@@ -279,7 +277,7 @@ class Search:
         rival = measured.rival or [self.progress[best].trial.latency_ms[size]] * len(measured.own)
         merits = [(self.progress[r].beats_eager[size], r.stack().ahead_of_time) for r in (recipe, best)]
         speedup, trials = gain(rival, measured.own)[0], [self.progress[r].trial for r in (recipe, best)]
-        if len(measured.own) < _ROUNDS_TO_TRUST and all(size in trial.baseline_ms for trial in trials):
+        if len(measured.own) < ROUNDS_TO_TRUST and all(size in trial.baseline_ms for trial in trials):
             # The time budget cut this timing short, so what each gained over eager has to agree with it.
             own, earlier = (trial.baseline_ms[size] / trial.latency_ms[size] for trial in trials)
             speedup = min(speedup, own / earlier)

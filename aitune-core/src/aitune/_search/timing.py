@@ -22,6 +22,8 @@ Timings = list[float]
 
 # Fewer rounds give no usable median, and no estimate of the noise.
 MIN_ROUNDS = 5
+# The fewest that a slow call is timed for: one disturbed round then does not decide.
+ROUNDS_TO_TRUST = 3
 # Longer measurements were not seen to be more exact.
 MAX_SECONDS = 2.0
 # No noise explains this factor, so a candidate that far behind is not timed further.
@@ -83,7 +85,7 @@ def time_in_turns(
         slow = sum(map(sum, timings)) > 1e3 * MAX_SECONDS
         if (done >= 3 or slow) and any(min(timings[0]) > HOPELESS * max(other) for other in timings[1:]):
             break
-        if done >= (3 if slow else MIN_ROUNDS) and (len(calls) == 1 or time.monotonic() > end):
+        if done >= (ROUNDS_TO_TRUST if slow else MIN_ROUNDS) and (len(calls) == 1 or time.monotonic() > end):
             break
         if all(map(stop.is_stable, timings)):
             break

@@ -24,7 +24,16 @@ from aitune._runtime.wrapper_state import WrapperState
 from aitune._search.load import LoadMeter
 from aitune._search.profiling import ModelExecutionTimeMeasuringStrategy as Timer
 from aitune._search.search import Search
-from aitune._search.timing import LONG_TURN_MS, MAX_CALLS_A_LONG_TURN, MAX_SECONDS, MIN_ROUNDS, SPIN_S, alone_on, gain
+from aitune._search.timing import (
+    LONG_TURN_MS,
+    MAX_CALLS_A_LONG_TURN,
+    MAX_SECONDS,
+    MIN_ROUNDS,
+    ROUNDS_TO_TRUST,
+    SPIN_S,
+    alone_on,
+    gain,
+)
 from aitune._spec.calls import autocast_state, inference
 from aitune._spec.compare import relative_error
 from aitune._spec.graph import Sample
@@ -181,7 +190,7 @@ def _time_in_turns(
                 tuned.append(seconds[False])
             count, now = wanted, time.monotonic()
             has_enough = len(eager) >= MIN_ROUNDS and gain(eager, tuned)[1] < _SETTLED
-            if eager and (has_enough or (len(eager) >= 3 and now > end) or 2 * now - start > last_moment):
+            if eager and (has_enough or (len(eager) >= ROUNDS_TO_TRUST and now > end) or 2 * now - start > last_moment):
                 break
         speedup, noise = gain(eager, tuned)
         return Timing(speedup, noise, noise < _UNRELIABLE and not load.was_busy())

@@ -11,12 +11,10 @@ from typing import Any
 
 from aitune._base.events import phase
 from aitune._base.plugins import offered
-from aitune._base.text import summary
 from aitune._builtin.optimize.placement import Placement
 from aitune._capture.recorder import Batches, batch_of, copied
-from aitune._runtime.approximation import Approximation
+from aitune._runtime.approximation import Approximation, offers_of
 from aitune._runtime.module import Module, state_of
-from aitune._runtime.scope import diverted
 from aitune._runtime.wrapper_state import WrapperState
 from aitune._search.run import Run
 from aitune._search.whole_call import WholeCallCheck
@@ -59,13 +57,7 @@ def _offers(
     calls = [functools.partial(check.answer, sample) for sample in samples]
     wrappers = {place.path: state_of(place.module) for place in placement.places() if isinstance(place.module, Module)}
     for cls in (cls for cls in offered("aitune_approximations") if cls.lossless):
-        try:
-            with diverted():
-                offers = cls.offer(placement.obj, calls)
-        except Exception as error:
-            logger.warning("%s could not offer approximations: %s", cls.__name__, summary(error))
-            continue
-        for series in offers:
+        for series in offers_of(cls, placement.obj, calls):
             wrapped = wrappers.get(series.path)
             if wrapped and wrapped in run.winners() and not _is_fragile(run, wrapped):
                 yield from ((wrapped, approximation) for approximation in series.approximations)

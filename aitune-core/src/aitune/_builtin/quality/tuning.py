@@ -17,7 +17,7 @@ import torch
 from aitune._base.events import phase
 from aitune._base.intercept import identity, within
 from aitune._base.plugins import offered
-from aitune._base.text import printable, summary
+from aitune._base.text import printable
 from aitune._builtin.datasets.readers import Samples
 from aitune._builtin.quality.budget import Quality
 from aitune._builtin.quality.graphs import QuantizedGraph
@@ -30,7 +30,7 @@ from aitune._builtin.quality.split import dataset_size_for, split
 from aitune._builtin.selection import worth_tuning
 from aitune._capture.recorder import Batches, batch_of, copied
 from aitune._report.quality import QualityReport
-from aitune._runtime.approximation import Approximation
+from aitune._runtime.approximation import Approximation, offers_of
 from aitune._runtime.scope import diverted
 from aitune._runtime.wrapper_state import WrapperState
 from aitune._search.options import DEFAULT_TIME_BUDGET_S
@@ -152,12 +152,8 @@ class QualityTuning:
         batches = itertools.islice(self.calibration.calls(size), _CALIBRATION_CALLS)
         calls = [functools.partial(call, batch) for batch in batches]
         for cls in (cls for cls in offered("aitune_approximations") if not cls.lossless):
-            try:
-                with preserved_randomness(), diverted(), phase("calibrate", spent=run.report.phases):
-                    offers = cls.offer(self._placement.obj, calls)
-            except Exception as error:
-                logger.warning("%s could not offer approximations: %s", cls.__name__, summary(error))
-                continue
+            with preserved_randomness(), phase("calibrate", spent=run.report.phases):
+                offers = offers_of(cls, self._placement.obj, calls)
             places = {place.path: place for place in self._placement.places()}
             yield from ((self._placement.wrap(places[series.path]), series.approximations) for series in offers)
 
