@@ -96,9 +96,9 @@ class TorchInductorAotBackend(CompiledBackend):
         candidates = [*block_candidates(target, large), *cls._own_candidates(target, large)]
         for name in offered_rewrites(target.device):
             if backend := cls._with_rewrite(name, target, large):
-                # In no group, so that it is measured against the code without the rewrite. It exports the whole
-                # model, which is not worth its minutes once a large one runs block by block.
-                candidates.append(Candidate(backend, 80, None, _MIN_SECONDS, GROUP if large else None))
+                # In no group, it is measured against the code without the rewrite. Each whole build of a large model
+                # takes minutes, so there the first that works is the only one.
+                candidates.append(Candidate(backend, 80, GROUP if large else None, _MIN_SECONDS))
         return candidates
 
     @classmethod

@@ -60,6 +60,15 @@ def test_a_transformers_attention_is_rewritten(name):
     assert changed(Hidden().eval(), torch.randint(0, 100, (2, 7)), name) == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", [Hidden, Bottleneck])
+def test_each_rewrite_takes_what_those_before_it_made(kind, dtype):
+    module = kind().eval().to(dtype)
+    example = torch.randint(0, 100, (2, 7)) if kind is Hidden else torch.randn(2, 3, 16, 16, dtype=dtype)
+    _, counts = rewrite(torch.export.export(module, (example,)), REWRITES)
+    assert counts["merge_linears" if kind is Hidden else "fold_batch_norm"]
+
+
 def test_a_window_that_masks_nothing_in_the_sample_stays():
     def attend(x):
         positions = torch.arange(x.shape[2])

@@ -85,5 +85,6 @@ def suits_onednn(node: Node) -> bool:
     if node.target is not aten.linear.default or not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
         return False
     x, weight, _ = arguments(node).values()
-    is_fp32 = all(example(part).is_cpu and example(part).dtype == torch.float32 for part in (node, x, weight))
+    values = [part.meta.get("val") for part in (node, x, weight)]  # an earlier rewrite's product has none
+    is_fp32 = all(value is not None and value.is_cpu and value.dtype == torch.float32 for value in values)
     return is_fp32 and is_plain(weight) and example(weight).ndim == 2 and example(x).ndim >= 2

@@ -38,8 +38,8 @@ class Candidate:
     """A backend worth trying. Higher priorities go first, so give them to cheap and likely winners.
 
     Of the candidates in one `group`, the first that proves correct ends the group: the rest are fallbacks.
-    One that is a `fallback_for` a group is skipped in the same way, but does not end that group.
-    One is skipped when less than `min_seconds` of the time budget is left.
+    One is skipped when less than `min_seconds` of the time budget is left. If it needs any, it is also skipped for
+    a part of a pipeline that an earlier candidate has made negligible.
 
     While one that `builds_alone` compiles, no other candidate for its graph does, so that it is ready soon. In return,
     such candidates together get half of a long budget, and end their group only by beating eager.
@@ -49,7 +49,6 @@ class Candidate:
     priority: int = 50
     group: str | None = None
     min_seconds: float = 0.0
-    fallback_for: str | None = None
     builds_alone: bool = False
 
 

@@ -30,7 +30,7 @@ def capacity() -> int:
             raise ValueError(f"AITUNE_MAX_JOBS must be a whole number, or unset to follow the cores, not {wanted!r}.")
         return max(1, int(wanted))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(min(cores, 2), cores // 3)
+    return max(min(cores, 2), cores // 2)
 
 
 def _needs(job: Job) -> dict[str, int]:

@@ -23,7 +23,6 @@ class Recipe:
     cuda_graphs: Wrap | None = None
     group: str | None = None
     min_seconds: float = 0.0
-    fallback_for: str | None = None
     builds_alone: bool = False
     named: bool = False  # by the user, so its own default tolerance applies
     offered: Backend | None = None  # the stack that it was read from, while it is unchanged

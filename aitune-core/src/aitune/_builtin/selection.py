@@ -6,6 +6,7 @@ import collections
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import attrs
 import torch
 from torch.nn.parameter import is_lazy
 
@@ -23,12 +24,30 @@ def count_parameters(module: torch.nn.Module) -> int:
 
 
 def worth_tuning(timings: Mapping[T, tuple[torch.nn.Module, float]], total: float) -> list[T]:
-    """Those with a fair share of `total` seconds. Modules of one class and size count together: they share a build."""
+    """Those with a fair share of `total` seconds."""
+    return [key for key, seconds in _by_kind(timings).items() if seconds >= MIN_SHARE * total]
+
+
+def note_shares(searches: Searches) -> None:
+    """Tell each search how long its module took while recording, beside the slowest."""
+    timings = {
+        wrapped: (wrapped.module, sum(search.task.seconds for search in own if not search.task.findings.skip_reason))
+        for wrapped, own in searches.items()
+    }
+    spent = _by_kind(timings)
+    if longest := max(spent.values()):
+        for wrapped, seconds in spent.items():
+            for search in searches[wrapped]:
+                search.config = attrs.evolve(search.config, share=seconds / longest)
+
+
+def _by_kind(timings: Mapping[T, tuple[torch.nn.Module, float]]) -> dict[T, float]:
+    """Modules of one class and size count together: they share a build."""
     kinds = {key: (type(module), count_parameters(module)) for key, (module, _) in timings.items()}
     spent: dict[Any, float] = collections.defaultdict(float)
     for key, (_, seconds) in timings.items():
         spent[kinds[key]] += seconds
-    return [key for key in timings if spent[kinds[key]] >= MIN_SHARE * total]
+    return {key: spent[kinds[key]] for key in timings}
 
 
 def untunable(searches: Searches) -> set[WrapperState]:

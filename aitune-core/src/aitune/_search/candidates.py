@@ -58,7 +58,6 @@ def _recipe_of(candidate: Candidate) -> Recipe:
         candidate.backend,
         group=candidate.group,
         min_seconds=candidate.min_seconds,
-        fallback_for=candidate.fallback_for,
         builds_alone=candidate.builds_alone,
     )
 

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 class SearchConfig:
     """`deadline` is on `time.monotonic`'s clock. `rewrite` is applied to every candidate.
 
-    A candidate that is under way at the deadline may go on for `grace_s`.
+    A candidate that is under way at the deadline may go on for `grace_s`. `share` is the module's time in a
+    pipeline, over that of the pipeline's slowest module.
     """
 
     tolerance: float | None = None
@@ -38,6 +39,7 @@ class SearchConfig:
     min_speedup: float = 1.01
     profiling: ProfilingConfig = attrs.Factory(ProfilingConfig)
     grace_s: float = math.inf
+    share: float = 1.0
 
     def seconds_left(self) -> float:
         return self.deadline - time.monotonic()

@@ -26,7 +26,7 @@ class Compiled(Paced):
 
 @pytest.fixture
 def search(register, monkeypatch):
-    """Tunes a module of 5 ms with `first`, which build alone, and three others. Gives the trials and the jobs."""
+    """Tunes a module of 5 ms with `first`, which build alone, and two others. Gives the trials and the jobs."""
     clock, started = Clock(), []
     monkeypatch.setenv("AITUNE_MAX_JOBS", "2")
     monkeypatch.setattr(job_pool, "_free_bytes", lambda device: 1 << 40)
@@ -50,7 +50,6 @@ def search(register, monkeypatch):
                 Candidate(Compiled(f"blocks {i}", clock, *own), 90, "a", builds_alone=True)
                 for i, own in enumerate(first)
             ),
-            Candidate(Compiled("kernels", clock, 3), 80, fallback_for="a"),
             Candidate(Compiled("whole", clock, 2), 70, "a"),
             Candidate(Compiled("other", clock, 4), 60),
         ]
@@ -65,15 +64,15 @@ def search(register, monkeypatch):
 
 
 def test_it_spares_the_builds_of_its_group(search):
-    assert search([1]) == (["selected", "skipped", "skipped", "slower"], ["blocks 0", "other"])
+    assert search([1]) == (["selected", "skipped", "slower"], ["blocks 0", "other"])
 
 
 def test_they_go_ahead_if_it_does_not_beat_eager(search):
-    assert search([6])[0] == ["slower", "slower", "selected", "slower"]
+    assert search([6])[0] == ["slower", "selected", "slower"]
 
 
 def test_they_go_ahead_if_it_fails(search):
-    assert search([1, ["fails"]])[0] == ["failed", "slower", "selected", "slower"]
+    assert search([1, ["fails"]])[0] == ["failed", "selected", "slower"]
 
 
 def test_its_error_in_a_lower_precision_rules_out_no_whole_build(monkeypatch):
@@ -93,7 +92,7 @@ def test_its_error_in_a_lower_precision_rules_out_no_whole_build(monkeypatch):
 
 def test_those_that_hang_leave_the_others_half_of_the_time(search):
     statuses, _ = search([1, ["hangs"]], [1, ["hangs"]], time_budget_s=6)
-    assert statuses == ["timed out", "skipped", "slower", "selected", "slower"]
+    assert statuses == ["timed out", "skipped", "selected", "slower"]
 
 
 def test_it_does_without_the_optional_jobs_that_fail_or_hang(search):

@@ -13,7 +13,7 @@ from aitune._base.host import timed
 from aitune._base.intercept import identity, intercepting, within
 from aitune._builtin.inspect.stopwatch import Stopwatch
 from aitune._builtin.optimize.placement import Placement
-from aitune._builtin.selection import unbuildable, untunable, worth_tuning
+from aitune._builtin.selection import note_shares, unbuildable, untunable, worth_tuning
 from aitune._builtin.shared_weights.blocks import search_sharing_code
 from aitune._capture.recorder import Batches, copied, on_device_of
 from aitune._runtime.find import Place
@@ -51,6 +51,7 @@ class Descent:
             added = searches
             while added := self._record(self._children(untunable(added))):
                 searches = {**searches, **added}
+            note_shares(searches)
             search_sharing_code(run, searches)
             searches = self._record(self._children(unbuildable(searches)))
 

@@ -21,6 +21,7 @@ from aitune._report.report import GraphReport
 from aitune._runtime.plan import Plan
 from aitune._runtime.schema import load_plan, parse_plan, save_plan
 from aitune._search.options import Options
+from aitune._search.schedule import NEGLIGIBLE
 from aitune._search.search import Search
 from aitune.errors import JobError
 
@@ -59,6 +60,8 @@ def store_plan(folder: Path, search: Search, plan: Plan) -> None:
         return
     if search.is_cut_short or search.report.busy_host:
         return  # the builds stay, so the next search gets further
+    if any(trial.reason == NEGLIGIBLE for trial in search.report.trials):
+        return  # in another pipeline, the module may matter
     try:
         shutil.rmtree(folder, ignore_errors=True)
         saved = {"plan": save_plan(plan, folder), "report": search.report.to_dict()}

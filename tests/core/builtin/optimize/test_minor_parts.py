@@ -1,0 +1,61 @@
+"""No compiler's time goes into a part of a pipeline that a cheap candidate has made negligible."""
+
+import time
+
+import pytest
+import torch
+
+import aitune.torch as ait
+from aitune._search import candidates
+from aitune.plugin import Candidate
+from aitune.torch.tune_strategy import FastestStrategy
+from support import Clock, Costly, Paced
+
+
+class Slow(Costly):
+    """Recording reads the real clock."""
+
+    def forward(self, x):
+        time.sleep(self.cost(len(x)) / 1e3)
+        return super().forward(x)
+
+
+class Encoder(Slow):
+    pass
+
+
+class Pipeline:
+    def __init__(self, clock, steps):
+        self.encoder, self.denoiser, self.steps = Encoder(clock, lambda _: 10), Slow(clock, lambda _: 10), steps
+
+    def __call__(self, x):
+        x = self.encoder(x)
+        for _ in range(self.steps):
+            x = self.denoiser(x)
+        return x
+
+
+@pytest.fixture
+def winners(monkeypatch):
+    clock = Clock()
+
+    def tune(steps, cheap_ms):
+        def offers(_):
+            cheap, compiled = Paced("cheap", clock, lambda _: cheap_ms), Paced("compiled", clock, lambda _: 1)
+            return candidates.Offers([Candidate(cheap, 99), Candidate(compiled, 80, min_seconds=10)], [])
+
+        monkeypatch.setattr(candidates, "collect_offers", offers)
+        strategy = FastestStrategy(profiling_config=clock.config())
+        fast = ait.optimize(Pipeline(clock, steps), torch.randn(1, 8), strategy=strategy, batch_sizes=[1])
+        return {module.name: graph.selected[0].candidate for module, graph in ait.get_report(fast).graphs()}
+
+    return tune
+
+
+def test_a_minor_part_that_is_fast_already_is_not_compiled(winners):
+    assert winners(steps=12, cheap_ms=3) == {"encoder": "cheap", "denoiser": "compiled"}
+
+
+@pytest.mark.parametrize(("steps", "cheap_ms"), [(1, 3), (12, 9)])
+def test_it_is_if_it_matters_or_the_cheap_candidate_gained_little(winners, steps, cheap_ms):
+    assert winners(steps, cheap_ms) == {"encoder": "compiled", "denoiser": "compiled"}
