@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import threading
 from collections.abc import Sequence
@@ -142,7 +143,7 @@ class TorchInductorAotBackend(CompiledBackend):
         shared = shared_weights.shareable(exported.program, module) if self.config.share_weights else {}
         if shared:
             (cache_dir / _SHARED).write_text(json.dumps(shared_weights.describe(module, shared.values())))
-        with shared_weights.left_out(exported.program, shared):
+        with shared_weights.left_out(exported.program, shared), self._inputs_for_job(exported.program):
             exported.save(cache_dir / PROGRAM)
         exported.guard.save(cache_dir / TRACED_GUARD)
         # By default, code takes its thread count, and the size of each thread's sums, from the host that compiles it.
@@ -161,6 +162,9 @@ class TorchInductorAotBackend(CompiledBackend):
         return Job(
             entry, cache_dir, (PROGRAM, TRACED_GUARD), (PACKAGE, GUARD), options, str(device), exported.imports()
         )
+
+    def _inputs_for_job(self, program: torch.export.ExportedProgram) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def build(
         self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
@@ -190,8 +194,7 @@ class TorchInductorAotBackend(CompiledBackend):
         return self._guard.accepts(shapes)
 
     def run_flat(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        if self._weights:
-            tensors = [*self._weights, *tensors]
+        tensors = [*self._weights, *map(_as_traced, tensors)]
         with self._lock:
             outputs = self._run(tensors)
         return self._unaliased(tensors, outputs)
@@ -209,6 +212,11 @@ class TorchInductorAotBackend(CompiledBackend):
     def host_requirements(self) -> Requirements:
         packages = {"torch": str(torch.__version__), DISTRIBUTION: None}
         return Requirements(packages, native=True, same_gpu=self._device.type == "cuda")
+
+
+def _as_traced(tensor: torch.Tensor) -> torch.Tensor:
+    """An axis of size 1 may have any stride. A convolution picks its result's layout by it, unknown to the code."""
+    return tensor.view(-1).view(tensor.shape) if tensor.ndim > 2 and 1 in tensor.shape[1:] else tensor
 
 
 def _weight_bytes(module: torch.nn.Module) -> int:

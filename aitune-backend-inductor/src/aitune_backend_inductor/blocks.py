@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -25,8 +26,9 @@ from aitune.plugin import (
     precisions,
     widenings,
 )
+from aitune_backend_inductor import shared_weights
 from aitune_backend_inductor.aot import GROUP, TorchInductorAotBackend
-from aitune_backend_inductor.rewrites.graph import HALF, aten
+from aitune_backend_inductor.rewrites.graph import HALF, aten, example
 from aitune_backend_inductor.rewrites.linears import suits_onednn
 
 # With fewer repeats, the whole model compiles about as fast, and to faster code.
@@ -55,10 +57,10 @@ class BlockCompiler(TorchInductorAotBackend):
     def make_job(
         self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
     ) -> Job:
-        if self.is_variant:
-            used = {node.target for node in export_graph(module, graph_spec, data).program.graph.nodes}
-            if not used & (_FUSABLE if self.fused else {aten.scaled_dot_product_attention.default}):
-                raise BackendUnavailableError("the block has no operator that this variant changes")
+        nodes = export_graph(module, graph_spec, data).program.graph.nodes
+        changed = _FUSABLE if self.fused else {aten.scaled_dot_product_attention.default}
+        if self.is_variant and not any(node.target in changed for node in nodes):
+            raise BackendUnavailableError("the block has no operator that this variant changes")
         job = super().make_job(module, graph_spec, data, device, cache_dir)
         switches = decode_constant(job.options["switches"])
         if self.attention == "cudnn":
@@ -68,7 +70,14 @@ class BlockCompiler(TorchInductorAotBackend):
         elif self.attention == "flash":
             switches["cudnn"] = False
         options = {**job.options, "switches": encode_constant(switches), "whole_rows": self.fused}
+        if device.type == "cuda" and any(_is_half_convolution(node) for node in nodes):
+            # Tensor cores need channels-last. Inductor leaves it to cuDNN's own copies once the batch size is free.
+            settings = decode_constant(job.options["settings"]) | {"force_layout_optimization": True}
+            options["settings"] = encode_constant(settings)
         return attrs.evolve(job, options=options)
+
+    def _inputs_for_job(self, program: torch.export.ExportedProgram) -> contextlib.AbstractContextManager[None]:
+        return shared_weights.large_inputs_left_out(program)
 
     def describe(self) -> str:
         choices = [f"{self.attention} attention"] if self.attention else []
@@ -124,6 +133,10 @@ def block_candidates(target: Target, large: bool) -> list[Candidate]:
     return [
         Candidate(stack, _PRIORITY - rank, group, _MIN_SECONDS, builds_alone=True) for rank, stack in enumerate(stacks)
     ]
+
+
+def _is_half_convolution(node: torch.fx.Node) -> bool:
+    return node.target is aten.conv2d.default and example(node).dtype in HALF
 
 
 def _is_half(target: Target) -> bool:

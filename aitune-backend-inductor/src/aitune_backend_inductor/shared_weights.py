@@ -58,13 +58,40 @@ def left_out(program: ExportedProgram, targets: Collection[str]) -> Iterator[Non
         program.state_dict.update(weights)
 
 
+@contextlib.contextmanager
+def large_inputs_left_out(program: ExportedProgram) -> Iterator[None]:
+    """For saving a program that takes its weights as inputs, with only their sizes."""
+    args, kwargs = inputs = program.example_inputs
+    try:
+        program.example_inputs = tuple(x.to("meta") if _is_weight_like(x) else x for x in args), kwargs
+        yield
+    finally:
+        program.example_inputs = inputs
+
+
+def _is_weight_like(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.numel() >= _MIN_ELEMENTS
+
+
 def fill_in(program: ExportedProgram, targets: Collection[str]) -> None:
-    """Give a program that was saved without these weights zeros in their place. Compiling reads only their sizes."""
-    for node in program.graph.find_nodes(op="placeholder"):
-        if (target := program.graph_signature.inputs_to_parameters.get(node.name)) in targets:
-            like = node.meta["val"]
-            zeros = torch.zeros(like.shape, dtype=like.dtype, device=like.device)
-            program.state_dict[target] = torch.nn.Parameter(zeros, requires_grad=False)
+    """Put zeros in the place of what was left out, all in one piece of memory. Compiling reads only the sizes."""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    names = program.graph_signature.inputs_to_parameters
+    weights = {names[node.name]: node.meta["val"] for node in placeholders if names.get(node.name) in targets}
+    for target, zeros in zip(weights, _zeros([(like, like.device) for like in weights.values()]), strict=True):
+        program.state_dict[target] = torch.nn.Parameter(zeros, requires_grad=False)
+    args, kwargs = program.example_inputs
+    traced = [node.meta["val"] for node in placeholders if node.name in program.graph_signature.user_inputs]
+    missing = iter(_zeros([(x, like.device) for x, like in zip(args, traced, strict=True) if x.is_meta]))
+    program.example_inputs = tuple(next(missing) if x.is_meta else x for x in args), kwargs
+
+
+def _zeros(wanted: list[tuple[torch.Tensor, torch.device]]) -> list[torch.Tensor]:
+    """Of these tensors' shapes and dtypes. They are no views of each other, which a tracer would have to follow."""
+    size = max((like.numel() * like.element_size() for like, _ in wanted), default=0)
+    devices = {device for _, device in wanted}
+    memory = {device: torch.zeros(size, dtype=torch.uint8, device=device).untyped_storage() for device in devices}
+    return [torch.empty(0, dtype=like.dtype, device=at).set_(memory[at], 0, like.shape) for like, at in wanted]
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import aitune.torch as ait
 from aitune._base.host import describe_host, package_version
 from aitune._builtin.cli import main
 from aitune._cache import store
-from aitune._cache.fingerprint import key_of
+from aitune._cache.fingerprint import folded, key_of
 from aitune.plugin import CompiledBackend, Job
 from aitune.torch import backend as backends
 from aitune.torch.tune_strategy import FastestStrategy, ProfilingConfig
@@ -211,3 +211,14 @@ def test_the_newer_switch_for_tf32_is_accepted_and_keyed():
     finally:
         torch.backends.cuda.matmul.fp32_precision = before
     assert graph.selected and not graph.cached
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_weights_that_are_folded_before_they_are_hashed_still_show_every_change(dtype):
+    weight = torch.randn(301, 127).to(dtype)
+    changed = [weight.clone() for _ in range(4)]
+    changed[0][7, 5], changed[1][-1, -1] = -weight[7, 5], -weight[-1, -1]
+    changed[2][0, 1:4:2] *= -1  # the same bit of two words
+    changed[3][[1, 2]] = weight[[2, 1]]
+    results = {folded(tensor).numpy().tobytes() for tensor in (weight, weight.clone(), -weight, *changed)}
+    assert len(results) == 6 and len(folded(weight)) < weight.nbytes / 4

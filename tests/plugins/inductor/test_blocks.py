@@ -1,6 +1,7 @@
 """AOTInductor as the compiler of repeated blocks."""
 
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,10 +13,12 @@ import aitune.torch as ait
 from aitune.plugin import Blockwise, CudaGraphs
 from aitune.torch.backend import TorchInductorAotBackend
 from aitune.torch.tune_strategy import FastestStrategy
+from aitune_backend_inductor import shared_weights
 from aitune_backend_inductor.blocks import DEEP_REPEATS, BlockCompiler, OneDnnVariant
-from support import run_python, served, trials, tuned
+from support import Function, run_python, served, trials, tuned
 
 BY_BLOCKS = "TorchInductorAotBackend + block by block"
+SHAPES = (2, 512), (512, 256), (256, 128)
 
 
 @pytest.fixture
@@ -152,3 +155,42 @@ def test_cuda_graphs_follow_new_weights_and_keep_their_checks(assign):
     assert served(fast) == (7, 0) and any("cudaGraphLaunch" in event.name for event in profile.events())
     model.blocks[0].up.weight.fill_(torch.nan)
     assert fast(x).isnan().all()
+
+
+class Convolutions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Conv2d(16, 16, 1), nn.Conv2d(16, 16, 3), nn.SiLU()) for _ in "ab")
+
+    def forward(self, x):
+        return self.blocks[1](self.blocks[0](x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("by_blocks", [True, False])
+@torch.no_grad()
+def test_a_tensor_that_is_both_contiguous_and_channels_last_is_read_as_it_was_traced(by_blocks, device):
+    """Its strides decide the layout of a convolution's result, which compiled code takes for known."""
+    # A GPU's code keeps the traced layouts wherever the batch size is free.
+    backend = TorchInductorAotBackend(inductor_configs={"layout_optimization": False})
+    if by_blocks:
+        model, x = Convolutions().to(device, memory_format=torch.channels_last), torch.randn(2, 16, 9, 9, device=device)
+    else:
+        model, x = nn.Sequential(nn.Conv2d(1, 16, 3), nn.Flatten()).to(device), torch.randn(2, 1, 9, 9, device=device)
+    fast = tuned(model.eval(), x, Blockwise(backend) if by_blocks else backend, batch_sizes=[2])
+    x = x.to(memory_format=torch.channels_last)
+    torch.testing.assert_close(fast(x), model(x), atol=1e-3, rtol=1e-2)
+    assert served(fast) == (1, 0)
+
+
+def test_a_job_gets_only_the_sizes_of_a_blocks_weights():
+    program = torch.export.export(Function(lambda x, a, b: x @ a @ b), tuple(map(torch.randn, SHAPES)))
+    with shared_weights.large_inputs_left_out(program):
+        torch.export.save(program, "block.pt2")
+    assert Path("block.pt2").stat().st_size < 100_000 and not program.example_inputs[0][1].is_meta
+    loaded = torch.export.load("block.pt2")
+    shared_weights.fill_in(loaded, ())
+    x, a, b = loaded.example_inputs[0]
+    assert torch.equal(x, program.example_inputs[0][0]) and (a.shape, b.shape) == SHAPES[1:]
+    assert a.data_ptr() == b.data_ptr() and not a.any()

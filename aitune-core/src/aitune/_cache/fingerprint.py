@@ -27,10 +27,11 @@ from aitune._spec.attributes import attribute_tables
 from aitune._spec.codec import encode_graph
 from aitune._spec.graph import GraphSpec, Sample, shapes_of
 from aitune._spec.tensors import distinct, tensor_digest, tensor_refs
-from aitune._spec.tree import ATOMS
+from aitune._spec.tree import ATOMS, TENSOR_TYPES
 
 # Deeper settings are taken for a cycle.
 _MAX_DEPTH = 12
+_ROW_WORDS, _ROWS_AT_ONCE = 4096, 1024
 
 
 class UnkeyableError(Exception):
@@ -151,6 +152,25 @@ def _libraries() -> dict[str, str | None]:
     return {name: package_version(name) for name in sorted(names)}
 
 
+def _weight_digest(weight: torch.Tensor) -> str:
+    """Copying a large model from its GPU to be hashed takes a second a gigabyte, so it is folded there first."""
+    if type(weight) not in TENSOR_TYPES or not weight.is_cuda or weight.layout != torch.strided:
+        return tensor_digest(weight)
+    return digest(weight.dtype, weight.shape, tensor_digest(folded(weight)))
+
+
+def folded(weight: torch.Tensor) -> torch.Tensor:
+    """Its bytes, with each whole row of words replaced by their sum under fixed odd factors, modulo 2 ** 64."""
+    data = weight.detach().contiguous().view(-1).view(torch.uint8)
+    whole = len(data) - len(data) % (4 * _ROW_WORDS) if data.storage_offset() % 4 == 0 else 0
+    if not whole:
+        return data
+    factors = torch.randint(1 << 62, (_ROW_WORDS,), generator=torch.Generator().manual_seed(0), device="cpu")
+    factors, rows = (2 * factors + 1).to(data.device), data[:whole].view(torch.int32).view(-1, _ROW_WORDS)
+    sums = torch.cat([(part * factors).sum(1) for part in rows.split(_ROWS_AT_ONCE)])
+    return torch.cat([sums.view(torch.uint8), data[whole:]])
+
+
 def graph_key(
     module: torch.nn.Module, graph: GraphSpec, data: list[Sample], device: torch.device, operators: str
 ) -> str:
@@ -158,7 +178,7 @@ def graph_key(
     refs = tensor_refs(module.named_modules())
     tensors = distinct(ref.tensor for ref in refs)
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1), "aitune-hash") as pool:
-        hashes = dict(zip(map(id, tensors), pool.map(tensor_digest, tensors), strict=True))
+        hashes = dict(zip(map(id, tensors), pool.map(_weight_digest, tensors), strict=True))
     weights = [(ref.path, hashes[id(ref.tensor)]) for ref in refs]
     try:
         spec: Any = encode_graph(graph)

@@ -33,7 +33,7 @@ logger = logging.getLogger("aitune")
 # Every candidate runs each probe, and all their answers are held at once.
 MAX_RECORDED_PROBES = 12
 # A large model takes seconds for a call in fp32.
-_FP32_SECONDS = 10.0
+_FP32_SECONDS = 5.0
 # Atomic sums may differ by this from one call to the next.
 _REPEATED_ERROR = 1e-4
 _HALF_EPSILON = torch.finfo(torch.float16).eps / 2
@@ -168,9 +168,11 @@ class Reference:
         device, failure = self.probes[0].tensors[0].device, ""
         errors: list[float] = []
         wide = functools.cache(lambda: self._graph.caller(fp32_forward(module)))
+        largest = max(probe.volume for probe in self.probes if probe.recorded)
         for index, probe in enumerate(self.probes):
-            if errors and time.monotonic() > deadline:
-                break
+            # In fp32, a made-up batch that is larger than the user's would set the peak of the tuning's memory.
+            if errors and (time.monotonic() > deadline or probe.volume > largest):
+                continue
             try:
                 with torch.autocast(device.type, enabled=False):
                     exact = wide()([widened(cloned(tensor)) for tensor in probe.tensors])
@@ -178,8 +180,8 @@ class Reference:
                 self.probes[index] = attrs.evolve(probe, exact=exact)
             except Exception as error:  # a smaller probe may still fit in memory
                 failure = failure or summary(error)
-        if failure:
-            release_memory(device)
+        # Or some small tensor would settle in the place of a widened weight, and hold all of it for good.
+        release_memory(device)
         if not errors:
             self.why_no_fp32 = failure
             logger.info("No fp32 run of eager, so the plain tolerance applies: %s", failure)

@@ -19,6 +19,7 @@ from aitune._runtime.scope import diverted
 from aitune._search.candidates import recipes_for
 from aitune._search.config import Policy
 from aitune._search.explain import DRY_RUN
+from aitune._search.negligible import may_become_negligible
 from aitune._search.options import Options
 from aitune._search.search import NOTHING_CORRECT, Search
 from aitune._spec.calls import inference
@@ -97,6 +98,8 @@ class Driver:
             return []
         try:
             with inference(search.task.spec.autocast):
+                if may_become_negligible(search):
+                    return []
                 search.open(self.options.cache_dir)
                 return search.add_candidates(policy.backends, early=True) if policy.compiles_early(search.task) else []
         except Exception as error:  # it is met again, and reported, in its turn

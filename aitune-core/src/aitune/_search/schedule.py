@@ -14,6 +14,8 @@ from aitune._backend.job_pool import JobPool, capacity
 from aitune._backend.recipe import Recipe
 from aitune._backend.sharing import sharing_copies
 from aitune._base.events import phase
+from aitune._base.host import release_memory
+from aitune._search.negligible import NEGLIGIBLE, is_negligible
 from aitune._search.progress import Stage
 from aitune._spec.calls import inference
 
@@ -26,12 +28,6 @@ _RESERVE_S, _RESERVE_SHARE = 10.0, 0.1
 _WAIT_FOR_OTHERS = 0.5
 # Candidates that build alone leave the others this share of the time, unless it would be too short to compile in.
 _LEFT_BY_ALONE, _LEAST_ALONE_S = 0.5, 120.0
-# Of the eager time of a pipeline's slowest module. A minor one is not compiled once a cheap candidate has brought it
-# under the second share, where a compiler's gain would hardly show. On a GPU that is likely, so it waits for its turn.
-_MINOR_SHARE, _NEGLIGIBLE_SHARE = 0.3, 0.1
-# A cheap candidate that gains less has left the module bound by its kernels, which a compiler may still halve.
-_CLEAR_GAIN = 1.25
-NEGLIGIBLE = "the module now takes too little of the whole call to be worth compiling"
 
 Upcoming = tuple["Search", Callable[[], Sequence[Recipe]]]
 """A search whose turn is still to come, and a way to get its recipes."""
@@ -91,9 +87,10 @@ def run_compile_jobs(search: Search, recipe: Recipe, rivals: Sequence[Recipe] | 
                 if not recipe.builds_alone:
                     own += _start_due(pool, search, rivals, lambda: pool.unfinished < 2 * capacity())
                 for later, recipes in search.upcoming:
-                    if spare_cores() and (later.config.share >= _MINOR_SHARE or later.task.device.type == "cpu"):
+                    if spare_cores():
                         others += _start_due(pool, later, recipes(), spare_cores)
         names = dict.fromkeys(search.progress[started].trial.candidate for _, started, *_ in own)
+        release_memory(task.device)  # the jobs need their own
         with phase("compile", task.name, task.spec.name, "; ".join(names)):
             _finish(pool, own, search.alone_deadline if recipe.builds_alone else math.inf)
             _finish(pool, others, time.monotonic() + _WAIT_FOR_OTHERS * config.seconds_left())
@@ -151,7 +148,7 @@ def _why_pruned(search: Search, recipe: Recipe, earlier: Sequence[Recipe]) -> st
         has_lost = other.builds_alone and not any(progress[other].beats_eager.values())
         if progress[other].stage is Stage.CORRECT and not has_lost:
             return f"not needed, as a fallback for {progress[other].trial.candidate}"
-    if recipe.min_seconds and _is_negligible(search):
+    if recipe.min_seconds and is_negligible(search):
         return NEGLIGIBLE
     # It would round like one of its group that was inaccurate. If another candidate was correct at that
     # precision, the fault may be that one's own, so it takes two.
@@ -163,12 +160,6 @@ def _why_pruned(search: Search, recipe: Recipe, earlier: Sequence[Recipe]) -> st
     if len(inaccurate) > forgiven:
         return f"its precision was too low for {progress[inaccurate[0]].trial.candidate}"
     return ""
-
-
-def _is_negligible(search: Search) -> bool:
-    gains = [search.progress[recipe].trial.speedup.get(size, 0.0) for size, recipe in search.best.items()]
-    gain = min(gains, default=0.0)
-    return gain > _CLEAR_GAIN and search.config.share < min(_MINOR_SHARE, _NEGLIGIBLE_SHARE * gain)
 
 
 def _has_time(search: Search, recipe: Recipe) -> bool:

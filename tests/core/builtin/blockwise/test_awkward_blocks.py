@@ -208,3 +208,16 @@ def test_a_variant_that_is_wrong_or_fails_is_not_chosen():
     model = stack()
     fast = tuned(model, torch.randn(2, 8), Blockwise(Failing(), [Wrong(), Traced()]))
     assert blocks_run(fast, model, torch.randn(2, 8)) == 4 and ait.stats(fast)["fallback"] == 0
+
+
+def test_a_kind_that_is_compiled_wrongly_runs_eager_among_the_others():
+    class WrongWithoutBias(Traced):
+        def run_flat(self, tensors):
+            results = super().run_flat(tensors)
+            return results if len(tensors) == 7 else [-result for result in results]
+
+    model, x = stack(4), torch.randn(2, 8)
+    model.blocks[2].up.bias = model.blocks[3].up.bias = None
+    fast = tuned(model, x, Blockwise(WrongWithoutBias()))
+    assert "eager for blocks.2 and 1 more: its error, 2," in notes(fast)
+    assert blocks_run(fast, model, x) == 2

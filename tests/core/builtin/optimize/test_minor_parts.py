@@ -56,6 +56,6 @@ def test_a_minor_part_that_is_fast_already_is_not_compiled(winners):
     assert winners(steps=12, cheap_ms=3) == {"encoder": "cheap", "denoiser": "compiled"}
 
 
-@pytest.mark.parametrize(("steps", "cheap_ms"), [(1, 3), (12, 9)])
+@pytest.mark.parametrize(("steps", "cheap_ms"), [(1, 3), (12, 9), (40, 11)])
 def test_it_is_if_it_matters_or_the_cheap_candidate_gained_little(winners, steps, cheap_ms):
     assert winners(steps, cheap_ms) == {"encoder": "compiled", "denoiser": "compiled"}

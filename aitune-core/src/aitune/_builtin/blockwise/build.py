@@ -26,11 +26,14 @@ from aitune._search.phases import active_tolerance
 from aitune._search.profiling import ProfilingConfig
 from aitune._search.timing import alone_on, gain, time_in_turns
 from aitune._spec.calls import inference
-from aitune._spec.compare import relative_error
+from aitune._spec.compare import Tolerance, relative_error
 from aitune._spec.graph import GraphSpec, Sample, shapes_of
 from aitune.errors import JobError
 
 logger = logging.getLogger("aitune")
+
+# No rounding takes one block this far from eager.
+_WRONG = 0.1
 
 
 @attrs.frozen(eq=False)
@@ -100,16 +103,14 @@ class KindBuild:
         forget_export(graph)
         if not built:
             raise errors[0]
-        best = built[0]
-        if len(built) > 1:
-            best = self._fastest(built, weightless, graph, list(map(graph.tensors, samples)), batch_size)
+        best = self._fastest(built, weightless, graph, list(map(graph.tensors, samples)), batch_size)
         layout = weights_of(module.get_submodule(self.kind.blocks[0])).layout
         return KindCode(self.kind, layout, best, runner_of(best, graph))
 
     def _fastest(
         self, built: list[Backend], eager: Weightless, graph: GraphSpec, samples: list[list[torch.Tensor]], size: int
     ) -> Backend:
-        """The first, unless another is as accurate, and faster by more than the noise."""
+        """The first, unless another is as accurate, and faster by more than the noise. Raises if all are wrong."""
         usable = [tensors for tensors in samples if all(b.accepts_shapes(shapes_of(tensors)) for b in built)]
         if not usable:
             return built[0]
@@ -118,6 +119,9 @@ class KindBuild:
         with inference():
             expected = eager.forward(*tensors)
             errors = [_error_of(call, expected) for call in calls]
+            if math.isfinite(min(errors)) and active_tolerance().metric is None:
+                # So that one kind that is compiled wrongly runs eager, and does not cost the others their code.
+                Tolerance(max(active_tolerance().limit, _WRONG)).accept(min(errors))
             limit = max(active_tolerance().limit, 2 * min(errors))
             accurate = [index for index, error in enumerate(errors) if error <= limit and math.isfinite(error)]
             if len(accurate) < 2:

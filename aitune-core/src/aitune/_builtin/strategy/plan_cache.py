@@ -20,8 +20,8 @@ from aitune._capture.task import Task
 from aitune._report.report import GraphReport
 from aitune._runtime.plan import Plan
 from aitune._runtime.schema import load_plan, parse_plan, save_plan
+from aitune._search.negligible import NEGLIGIBLE
 from aitune._search.options import Options
-from aitune._search.schedule import NEGLIGIBLE
 from aitune._search.search import Search
 from aitune.errors import JobError
 
