@@ -156,10 +156,14 @@ def _tune_again(module: torch.nn.Module, samples: Any, inputs: Any, batch: int, 
     }
 
 
+def one_at_a_time() -> filelock.BaseFileLock:
+    """For a measurement that all contestants are asked for at once."""
+    return filelock.FileLock(f"{tempfile.gettempdir()}/aitune-benchmark-{os.getppid()}.lock")
+
+
 def kernels(call: Callable[[], Any]) -> dict[str, float]:
     """Microseconds of one call on the GPU, by kernel, the longest first."""
-    one_at_a_time = filelock.FileLock(f"{tempfile.gettempdir()}/aitune-benchmark-{os.getppid()}.lock")
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile, one_at_a_time:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile, one_at_a_time():
         timed(call)
     totals: collections.Counter[str] = collections.Counter()
     for event in profile.key_averages():

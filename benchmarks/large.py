@@ -1,10 +1,9 @@
-"""Full-size models against their peers. Each contestant has the GPU to itself, and its result is written at once."""
+"""Full-size models against their peers. Tuning and every timing have the GPU alone, and results are written at once."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import shutil
 import signal
 import sys
 import tempfile
@@ -62,42 +61,50 @@ def _watching_memory(result: dict[str, Any]) -> Iterator[None]:
         watcher.join()
 
 
-def _entry(way: str, checkpoint: Path, options: argparse.Namespace) -> Entry:
-    arguments = {"way": way, "path": str(checkpoint), "tiny": options.tiny}
+def _entry(model: str, way: str, folder: Path, options: argparse.Namespace) -> Entry:
+    arguments = {"way": way, "path": str(folder / "model.ait"), "tiny": options.tiny}
     if way == "ours" and options.time_budget_s:
         arguments["time_budget_s"] = options.time_budget_s
-    case, builder = MODELS[options.model], "large_contestants:language_model"
-    if options.model != "qwen":
-        builder = "large_contestants:pipeline"
-        arguments |= {"model": options.model, "sizes": 2 if options.two_sizes else 1}
+    case, builder, extras = MODELS[model], "large_contestants:language_model", []
+    if model != "qwen":
+        builder, extras = "large_contestants:pipeline", ["step_ms"]
+        arguments |= {"model": model, "sizes": 2 if options.two_sizes else 1}
         case += ", two sizes" if options.two_sizes else ""
-    return Entry(case, WAYS[way], builder, arguments, extras=("kernels", "save") if way == "ours" else ())
+    if way == "ours":
+        extras += ["kernels", "save"] if "loaded" in options.ways else ["kernels"]
+    return Entry(case, WAYS[way], builder, arguments, extras=tuple(extras))
 
 
-def _measure(entry: Entry, options: argparse.Namespace) -> None:
+def _measure(entries: list[Entry], options: argparse.Namespace) -> None:
     def write() -> None:
         cases = read_cases(options.results, "large")
-        cases.setdefault(entry.case, {})[entry.name] = dict(entry.result)
+        for entry in entries:
+            result = dict(entry.result)
+            if "held_mb" in result:  # of those that shared the GPU, only a call's own peak is known
+                result.setdefault("peak_mb", result["held_mb"] + result.get("call_mb", 0))
+            cases.setdefault(entry.case, {})[entry.name] = result
         write_results(options.results, "large", cases, ON_GPU)
 
     with tempfile.TemporaryDirectory(prefix="aitune-benchmark-") as folder:
         try:
-            with _watching_memory(entry.result):
-                for _ in compete([entry], Path(folder), 1, options.build_limit_s):
+            with _watching_memory(entries[0].result if len(entries) == 1 else {}):
+                for _ in compete(entries, Path(folder), len(entries), options.build_limit_s):
                     write()
             write()
         finally:
             if options.logs:
                 with options.logs.open("a") as logs:
                     for log in (*Path(folder).glob("*/log"), *sorted(Path(folder).rglob("build.log"))):
+                        entry = entries[int(log.relative_to(folder).parts[0])]
                         logs.write(f"== {entry.case}: {entry.name}: {log.relative_to(folder)}\n")
                         logs.write(log.read_text(errors="replace"))
 
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.large", description=__doc__)
-    parser.add_argument("model", choices=MODELS)
-    parser.add_argument("ways", nargs="*", help=f"from {', '.join(WAYS)}; by default, all that suit the model")
+    parser.add_argument("models", nargs="+", choices=MODELS)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS), help="by default, all that suit a model")
+    parser.add_argument("--together", action="store_true", help="build eager and the peers side by side, if they fit")
     parser.add_argument("--two-sizes", action="store_true", help="tune and draw at two resolutions")
     parser.add_argument("--tiny", action="store_true", help="tiny models, to debug with")
     parser.add_argument("--results", type=Path, default=RESULTS, help="another folder for the JSON")
@@ -105,14 +112,12 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--build-limit-s", type=float, default=480, help="stop a contestant's build after this long")
     parser.add_argument("--logs", type=Path, help="keep the contestants' output and build logs in this file")
     options = parser.parse_args()
-    suitable = [way for way in WAYS if way not in (("blocks", "whole") if options.model == "qwen" else ("static",))]
-    if unknown := set(options.ways) - set(suitable):
-        parser.error(f"{options.model} has no way called {unknown.pop()!r}; choose from {', '.join(suitable)}")
+    if "loaded" in options.ways and "ours" not in options.ways:
+        parser.error('"loaded" needs the checkpoint that "ours" saves, so name both')
     if not (ON_GPU or options.tiny):
         parser.error("full-size models need a CUDA device; pass --tiny to try the benchmark without one")
     if options.tiny and options.results == RESULTS:
         parser.error("tiny models would replace the real results, so name another folder with --results")
-    options.ways = options.ways or suitable
     return options
 
 
@@ -121,15 +126,18 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the worker ends, and its log is kept
     if ON_GPU:
         pynvml.nvmlInit()
-    # It outlasts this process, so that "loaded" can run in a later one. Only one model's is kept at a time.
-    folder = Path(tempfile.gettempdir(), "aitune-benchmark-large")
-    checkpoint = folder / f"{options.model}-{options.two_sizes}-{options.tiny}.ait"
-    for way in options.ways:
-        if way == "ours":
-            shutil.rmtree(folder, ignore_errors=True)
-        elif way == "loaded" and not checkpoint.exists():
-            sys.exit(f'There is no checkpoint of {options.model} to load. Run "ours" first.')
-        _measure(_entry(way, checkpoint, options), options)
+    peers = []
+    for model in options.models:
+        unsuited = ("blocks", "whole") if model == "qwen" else ("static",)
+        with tempfile.TemporaryDirectory(prefix="aitune-benchmark-") as folder:
+            for way in (way for way in WAYS if way in options.ways and way not in unsuited):
+                entry = _entry(model, way, Path(folder), options)
+                if options.together and way not in ("ours", "loaded"):
+                    peers.append(entry)
+                else:
+                    _measure([entry], options)
+    if peers:
+        _measure(peers, options)
 
 
 if __name__ == "__main__":

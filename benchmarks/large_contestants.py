@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 import aitune.torch as ait
 from aitune._checkpoint import load as loading
 from benchmarks import large_models
-from benchmarks.forward import error_of
+from benchmarks.forward import error_of, one_at_a_time
 from benchmarks.worker import Contestant, timed, wait
 from benchmarks.workloads import ready
 
@@ -109,8 +109,9 @@ def pipeline(model: str, way: str, path: str, tiny: bool, sizes: int, **tune_opt
             ends[-1].append(time.perf_counter())
             return tensors
 
-        for _ in range(3):
-            call(callback_on_step_end=note, output_type="latent")
+        with one_at_a_time():
+            for _ in range(3):
+                call(callback_on_step_end=note, output_type="latent")
         steps = [[b - a for a, b in itertools.pairwise(run)] for run in ends]
         return 1e3 * sum(statistics.median(itertools.chain(*steps[size::sizes])) for size in range(sizes))
 
@@ -139,7 +140,8 @@ def pipeline(model: str, way: str, path: str, tiny: bool, sizes: int, **tune_opt
             expected = call()
     tuned = pipe if way in ("ours", "loaded") else None
     contestant = ready(call, start, lambda: error_of(expected, call()), tuned, 1)
-    contestant.facts |= {**facts, "step_ms": step_ms()}
+    contestant.facts |= facts
+    contestant.extras["step_ms"] = step_ms
     if way == "ours":
         contestant.extras["save"] = lambda: timed(lambda: ait.save(getattr(pipe, name), path))
     return contestant
