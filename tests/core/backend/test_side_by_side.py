@@ -73,6 +73,25 @@ def test_a_later_modules_job_runs_beside_an_earlier_ones_and_only_once(jobs):
     assert statuses(tune(Pipeline(), Compiled())) == ["selected", "selected"] and sorted(ran) == [4, 8]
 
 
+def test_a_later_modules_job_does_not_queue_behind_an_earlier_ones_many(jobs, monkeypatch):
+    class Many(Compiled):
+        def compile_jobs(self, *args):
+            return 12 * super().compile_jobs(*args)
+
+    monkeypatch.delenv("AITUNE_MAX_JOBS")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8))
+    seen, both = set(), threading.Event()
+
+    def job(job, _):
+        seen.add(job.options["features"])
+        if len(seen) == 2:
+            both.set()
+        assert both.wait(10)
+
+    jobs(job)
+    assert statuses(tune(Pipeline(), Many())) == ["selected", "selected"]
+
+
 def test_a_later_modules_endless_job_leaves_the_earlier_one_time(jobs):
     second = threading.Event()
     first = threading.Lock()

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import aitune.torch as ait
+from aitune._report.trial import Trial
 from aitune._search.evaluator import Evaluator
+from aitune._search.ranking import rescale
 from aitune.torch.tune_strategy import FastestStrategy
 from support import Clock, Costly, Paced, trials
 
@@ -22,3 +24,10 @@ def test_one_disturbed_round_does_not_unseat_a_faster_candidate(monkeypatch, lat
     strategy = FastestStrategy(backends, profiling_config=clock.config())
     fast = ait.optimize(Costly(clock, lambda _: 10), torch.ones(2, 4), strategy=strategy, batch_sizes=[2])
     assert [name for name, trial in trials(fast).items() if trial.status == "selected"] == [winner]
+
+
+@pytest.mark.parametrize(("on_host", "late_ms"), [(True, 17), (False, 34)])
+def test_a_slow_moment_of_the_hosts_takes_nothing_off_a_time_on_the_gpu(on_host, late_ms):
+    early, late = (Trial("", "slower", "", {1: own}, {1: eager}) for own, eager in ((44, 80), (34, 160)))
+    rescale([early, late], 1, on_host)
+    assert (early.latency_ms, late.latency_ms, late.baseline_ms) == ({1: 44}, {1: late_ms}, {1: 80})

@@ -20,7 +20,7 @@ import aitune.torch as ait
 from aitune.errors import TuningError
 from aitune.plugin import Job
 from aitune.torch.tune_strategy import FastestStrategy, FirstWinsStrategy, OneBackendStrategy
-from support import ROOT, Snapshot, forced, graphs, mlp, run_python, served, trials, tuned
+from support import ROOT, Clock, Costly, Paced, Snapshot, forced, graphs, mlp, run_python, served, trials, tuned
 
 X = torch.linspace(-1, 1, 32).reshape(4, 8)
 
@@ -249,3 +249,18 @@ def test_the_functions_result_need_not_be_one_that_can_be_rebuilt():
 
     fast = ait.Module(mlp(), strategy=forced(Snapshot()))
     assert ait.tune(lambda x: Output(fast(x), None), torch.randn(2, 8)).end_to_end_error == 0
+
+
+@torch.no_grad()
+def test_sizes_at_the_border_of_two_winners_are_checked_while_tuning():
+    class Exact(Paced):
+        guards_shapes = True
+
+    clock = Clock()
+    backends = [Exact("small", clock, lambda rows: rows), Exact("large", clock, lambda _: 4)]
+    strategy = FastestStrategy(backends, profiling_config=clock.config())
+    fast = ait.optimize(Costly(clock, lambda _: 99), torch.randn(32, 4), strategy=strategy, batch_sizes=[2, 32])
+    assert [trial.serves for trial in trials(fast).values()] == [(2,), (32,)]
+    for rows in range(1, 33):
+        fast(torch.randn(rows, 4))
+    assert served(fast) == (32, 0) and ait.stats(fast)["checked"] == 0

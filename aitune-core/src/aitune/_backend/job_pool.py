@@ -33,6 +33,11 @@ def capacity() -> int:
     return max(min(cores, 2), cores // 2)
 
 
+def reserve() -> int:
+    """How many more may run for later graphs. One long job would otherwise wait for a dozen short ones."""
+    return 0 if os.environ.get("AITUNE_MAX_JOBS") else capacity() // 4
+
+
 def _needs(job: Job) -> dict[str, int]:
     """Bytes by device."""
     size = sum((job.folder / name).stat().st_size for name in job.inputs)
@@ -52,6 +57,8 @@ class JobPool:
         self._deadline, self._timeout_s = deadline, timeout_s
         self._stack = contextlib.ExitStack()
         self._threads = ThreadPoolExecutor(capacity(), "aitune-job")
+        self._extra_threads = ThreadPoolExecutor(reserve() or 1, "aitune-job")
+        self._extras = 0
         self._cancelled: dict[Future[Outcome], threading.Event] = {}
         self._free: collections.Counter[str] = collections.Counter()
         self._running, self._changed = 0, threading.Condition()
@@ -60,7 +67,7 @@ class JobPool:
         return self
 
     def __exit__(self, *_: Any) -> None:
-        with self._stack, self._threads:
+        with self._stack, self._threads, self._extra_threads:
             for flag in self._cancelled.values():
                 flag.set()
 
@@ -68,14 +75,17 @@ class JobPool:
     def unfinished(self) -> int:
         return sum(not future.done() for future in self._cancelled)
 
-    def start(self, job: Job) -> Future[Outcome]:
+    def start(self, job: Job, is_extra: bool = False) -> Future[Outcome]:
+        """The first few extra ones do not queue behind the others."""
+        self._extras += is_extra
+        threads = self._extra_threads if is_extra and self._extras <= reserve() else self._threads
         needs, cancelled = _needs(job), threading.Event()
         for device, needed in needs.items():
             make_room(torch.device(device), capacity() * needed)
         with self._changed:
             self._free.update({device: _free_bytes(device) for device in needs if device not in self._free})
         self._stack.enter_context(echo(job.log_file))  # here, where the console is not redirected to some log
-        future = self._threads.submit(self._run, job, needs, cancelled)
+        future = threads.submit(self._run, job, needs, cancelled)
         self._cancelled[future] = cancelled
         return future
 

@@ -18,7 +18,7 @@ def _by_size(values: dict[Any, float]) -> dict[int, float]:
 class Trial:
     """What became of one candidate on one graph. Timings are milliseconds a call, by batch size.
 
-    `baseline_ms` is eager in the same measurement, and is empty without performance validation.
+    `baseline_ms` is eager at its fastest in the graph's measurements, and is empty without performance validation.
     `seconds` is the time spent in each phase. `serves` lists the batch sizes for which it was selected.
     """
 

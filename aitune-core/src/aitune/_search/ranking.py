@@ -30,11 +30,15 @@ def overtakes(speedup: float, merits: tuple[bool, bool], best_merits: tuple[bool
     return speedup > 1
 
 
-def rescale(trials: Sequence[Trial], size: int) -> None:
-    """State all timings as of the host's quietest moment: each was taken in turns with eager, but not with the rest."""
+def rescale(trials: Sequence[Trial], size: int, on_host: bool) -> None:
+    """State all timings as of the host's quietest moment: each was taken in turns with eager, but not with the rest.
+
+    Beside a GPU, a slow host holds back eager's many launches and not a winner's few, so only eager's time changes.
+    """
     timed = [trial for trial in trials if size in trial.baseline_ms]
     least = min((trial.baseline_ms[size] for trial in timed), default=0.0)
     for trial in timed:
         if trial.baseline_ms[size] > least > 0:
-            trial.latency_ms[size] *= least / trial.baseline_ms[size]
+            if on_host:
+                trial.latency_ms[size] *= least / trial.baseline_ms[size]
             trial.baseline_ms[size] = least

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from aitune._backend.backend import Backend
 from aitune._backend.job import Job, Outcome
-from aitune._backend.job_pool import JobPool, capacity
+from aitune._backend.job_pool import JobPool, capacity, reserve
 from aitune._backend.recipe import Recipe
 from aitune._backend.sharing import sharing_copies
 from aitune._base.events import phase
@@ -77,7 +77,8 @@ def run_compile_jobs(search: Search, recipe: Recipe, rivals: Sequence[Recipe] | 
     with JobPool(deadline, config.build_timeout_s) as pool:
 
         def spare_cores() -> bool:
-            return pool.unfinished < capacity() and not all(future.done() for *_, future in own)
+            is_running = not all(future.done() for *_, future in own)
+            return is_running and (pool.unfinished < capacity() or len(others) < reserve())
 
         others: _Started = []
         with sharing_copies():
@@ -88,7 +89,7 @@ def run_compile_jobs(search: Search, recipe: Recipe, rivals: Sequence[Recipe] | 
                     own += _start_due(pool, search, rivals, lambda: pool.unfinished < 2 * capacity())
                 for later, recipes in search.upcoming:
                     if spare_cores():
-                        others += _start_due(pool, later, recipes(), spare_cores)
+                        others += _start_due(pool, later, recipes(), spare_cores, is_extra=True)
         names = dict.fromkeys(search.progress[started].trial.candidate for _, started, *_ in own)
         release_memory(task.device)  # the jobs need their own
         with phase("compile", task.name, task.spec.name, "; ".join(names)):
@@ -96,12 +97,14 @@ def run_compile_jobs(search: Search, recipe: Recipe, rivals: Sequence[Recipe] | 
             _finish(pool, others, time.monotonic() + _WAIT_FOR_OTHERS * config.seconds_left())
 
 
-def _start(pool: JobPool, search: Search, recipe: Recipe) -> _Started:
+def _start(pool: JobPool, search: Search, recipe: Recipe, is_extra: bool = False) -> _Started:
     with inference(search.task.spec.autocast):
-        return [(search, recipe, job, pool.start(job)) for job in search.prepare(recipe)]
+        return [(search, recipe, job, pool.start(job, is_extra)) for job in search.prepare(recipe)]
 
 
-def _start_due(pool: JobPool, search: Search, recipes: Sequence[Recipe], has_room: Callable[[], bool]) -> _Started:
+def _start_due(
+    pool: JobPool, search: Search, recipes: Sequence[Recipe], has_room: Callable[[], bool], is_extra: bool = False
+) -> _Started:
     """Start those that will be needed whatever becomes of the candidates before them."""
     started: _Started = []
     for index, recipe in enumerate(recipes):
@@ -115,7 +118,7 @@ def _start_due(pool: JobPool, search: Search, recipes: Sequence[Recipe], has_roo
             and _has_time(search, recipe)
             and not _why_pruned(search, recipe, earlier)
         ):
-            started += _start(pool, search, recipe)
+            started += _start(pool, search, recipe, is_extra)
         if recipe.builds_alone and search.progress[recipe].stage is Stage.PREPARED:
             break
     return started

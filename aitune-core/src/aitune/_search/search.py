@@ -267,7 +267,7 @@ class Search:
             progress.beats_eager[size] = beats_eager(measured, self.config.min_speedup)
             if best is None or self._overtakes(recipe, best, size, measured):
                 won.append(size)
-            rescale([other.trial for other in self.progress.values()], size)
+            rescale([other.trial for other in self.progress.values()], size, self.task.device.type == "cpu")
         if not progress.trial.latency_ms:
             raise TuningError(problem)
         return won

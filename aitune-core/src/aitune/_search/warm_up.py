@@ -7,7 +7,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -15,7 +15,7 @@ from aitune._base.text import summary
 from aitune._capture.task import Task
 from aitune._runtime.dispatcher import Dispatcher
 from aitune._runtime.plan import Plan
-from aitune._spec.bucket import size_class
+from aitune._spec.bucket import Bucket, size_class
 from aitune._spec.calls import inference
 from aitune._spec.graph import Axis, GraphSpec, Shapes, resized
 from aitune._spec.operators import BoundsChecker
@@ -36,7 +36,7 @@ def warm_up(task: Task, plan: Plan, deadline: float) -> None:
         for code in plan.live_variants().values():
             with _logged(task):
                 code.backend.warm_up(samples)
-        for shapes in _one_of_each_class(task.spec):
+        for shapes in _one_of_each_class(task.spec, plan.variants):
             if time.monotonic() > deadline:
                 return
             if _is_unchecked(plan, shapes) and not task.reference.is_fragile:
@@ -68,10 +68,12 @@ def _check(task: Task, dispatcher: Dispatcher, tensors: list[torch.Tensor]) -> N
     dispatcher.call(args, kwargs)
 
 
-def _one_of_each_class(spec: GraphSpec) -> list[Shapes]:
+def _one_of_each_class(spec: GraphSpec, buckets: Iterable[Bucket]) -> list[Shapes]:
+    """A class of batch sizes may span two buckets, whose winners each need the check."""
     batch = spec.batch_axis
     inner = [axis for axis in spec.axes.values() if not axis.per_batch]
-    batch_sizes = _first_sizes(1, batch.max // batch.per_batch) if batch else [1]
+    top = batch.max // batch.per_batch if batch else 1
+    batch_sizes = sorted({*_first_sizes(1, top), *(bucket.low for bucket in buckets if bucket.low <= top)})
     shapes = []
     combinations = itertools.product(batch_sizes, *map(_lengths, inner))
     for batch_size, *lengths in itertools.islice(combinations, _MAX_CLASSES):

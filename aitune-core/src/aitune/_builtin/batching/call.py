@@ -64,12 +64,29 @@ class ThreadCall(Call):
         # A bare lock is the cheapest way for one thread to wake another.
         self._pending = threading.Lock()
         self._pending.acquire()
+        self.follower: Call | None = None
 
     def wake(self) -> None:
         self._pending.release()
 
     def wait(self) -> None:
         self._pending.acquire()
+        follower, self.follower = self.follower, None
+        if follower:
+            follower.wake()
+
+
+def wake_all(calls: list[Call]) -> None:
+    """Each thread wakes the next. Woken at once, all but one would go back to sleep on the interpreter's lock."""
+    first: Call | None = None
+    for call in reversed(calls):
+        # The main thread may have been interrupted, and would then wake nobody.
+        if isinstance(call, ThreadCall) and call.thread is not threading.main_thread():
+            call.follower, first = first, call
+        else:
+            call.wake()
+    if first:
+        first.wake()
 
 
 class AsyncCall(Call):

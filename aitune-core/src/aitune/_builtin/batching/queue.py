@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from aitune._base.threads import blocked
-from aitune._builtin.batching.call import Call
+from aitune._builtin.batching.call import Call, wake_all
 from aitune.errors import QueueFullError
 
 Run = Callable[[list[Call]], Iterator[list[Call]]]
@@ -65,7 +65,7 @@ class CallQueue:
                 self._callers = len(self._running) + len(self._waiting)
         for call in calls:
             call.is_done = True
-            call.wake()
+        wake_all(calls)
 
     def _is_ready(self) -> bool:
         return len(self._waiting) >= self._callers or self._rows >= self._max_rows

@@ -25,6 +25,7 @@ from aitune._base.threads import CaptureTurns, replay
 from aitune._base.torch_private import borrowed, raw_stream
 from aitune._builtin.cuda_graphs.cache import CudaGraphCache
 from aitune._builtin.cuda_graphs.padding import Padding, fill_corner, learn_padding, zero_padded
+from aitune._builtin.cuda_graphs.worth import gains_nothing, replay_seconds
 from aitune._runtime.follow import FollowsChanges
 from aitune._runtime.graph_checks import GraphChecks, ReplaysGraphs
 from aitune._runtime.witness import Witness
@@ -48,8 +49,9 @@ Capture = tuple[torch.cuda.CUDAGraph, Any]
 class CudaGraphs(FlatBackend, ReplaysGraphs, FollowsChanges):
     """`backend`, replayed from a CUDA graph for each shape, which spares the host its kernel launches.
 
-    Unless replay is `required`, a backend that cannot be captured is built bare. A shape with no graph is
-    padded up to one that has, where `warm_up` found that harmless, and otherwise runs uncaptured.
+    Unless replay is `required`, a backend that cannot be captured is built bare, and a shape for which a graph would
+    only hold memory gets none. A shape with no graph is padded up to one that has, where `warm_up` found that
+    harmless, and otherwise runs uncaptured.
     """
 
     backend_id = "aitune.cuda_graphs"
@@ -154,7 +156,8 @@ class CudaGraphs(FlatBackend, ReplaysGraphs, FollowsChanges):
         """Capture the shapes that calls are padded to, up to those that keep the GPU busy without a graph."""
         # Only an export's conditions say that a padded call takes the same branches.
         is_exported = self.ahead_of_time and self.guards_shapes and not recipe_of(self.backend).backend.calls_forward
-        if not (is_exported and self.graph_spec.axes and self._turns.is_alone()):
+        has_no_use = len(self._captures) > 0 and not self._captures.captured()
+        if has_no_use or not (is_exported and self.graph_spec.axes and self._turns.is_alone()):
             return
         padding = learn_padding(self.graph_spec, self._direct, self.accepts_shapes, samples)
         ladder = list(filter(self.accepts_shapes, padding.ladder(self.graph_spec)))
@@ -170,7 +173,7 @@ class CudaGraphs(FlatBackend, ReplaysGraphs, FollowsChanges):
                     continue
                 if capture := self._first_use(shapes, list(map(resized, samples[0], shapes))):
                     kept.append(shapes)
-                    if min(timed(capture[0].replay)[1] for _ in range(2)) > launch_s:
+                    if min(replay_seconds(capture[0]) for _ in range(3)) > launch_s:
                         too_large.append(shapes)
             self._padding, self._ladder = padding, kept
         self._warm_past_ladder()
@@ -217,6 +220,10 @@ class CudaGraphs(FlatBackend, ReplaysGraphs, FollowsChanges):
             return outputs
 
         with torch.inference_mode(False), torch.no_grad():
+            may_skip = not (self.required or _key(tensors) in self._ladder)
+            if may_skip and gains_nothing(functools.partial(self._direct, tensors), self._device):
+                self._captures.discard(_key(tensors))
+                return
             inputs = [self._buffer(index, tensor) for index, tensor in enumerate(tensors)]
             self._captures.capture(_key(tensors), run, buffers)
 

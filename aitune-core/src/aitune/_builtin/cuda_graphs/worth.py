@@ -1,0 +1,40 @@
+"""Measurements that say which shapes a CUDA graph is worth its memory for."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from aitune._base.host import timed
+
+# A graph keeps its activations' memory for good. That matters for a call which allocates this much in all.
+_HEAVY_BYTES = 1 << 30
+# Where launching takes a smaller share of the call, a graph gains next to nothing.
+_LAUNCH_SHARE = 0.08
+
+
+def gains_nothing(call: Callable[[], object], device: torch.device) -> bool:
+    """Whether it needs much memory, and has so few kernels that the GPU never waits for the host."""
+
+    def allocated() -> int:
+        return int(torch.cuda.memory_stats(device).get("allocated_bytes.all.allocated", 0))
+
+    before = allocated()
+    call()
+    if allocated() - before < _HEAVY_BYTES:
+        return False
+    with torch.cuda.device(device):
+        (_, launching), whole = timed(lambda: timed(call, clock=time.perf_counter))
+    return launching < _LAUNCH_SHARE * whole
+
+
+def replay_seconds(graph: torch.cuda.CUDAGraph) -> float:
+    """By the GPU's clock, which leaves out any wait for another process's turn."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
