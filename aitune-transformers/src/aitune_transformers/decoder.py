@@ -127,8 +127,8 @@ class Decoder:
             plan.append(("source", (batch, source_length, source.shape[2]), source.dtype))
         return (*self._layout.plan(batch, length, request.positions is not None, source_length), *plan)
 
-    def prefill(self, prefixes: Prefixes | None = None) -> torch.Tensor:
-        """The first token's logits. Like those of `advance`, they last until the next call."""
+    def prefill(self, prefixes: Prefixes | None = None, pause: Callable[[], None] | None = None) -> torch.Tensor:
+        """The first token's logits, which last until the next call. `pause` is as for `Prefixes.prefill`."""
         request, inputs = self._request, self._space.inputs
         # Masked entries still count where they hold NaN, and may be another caller's.
         for name in inputs.keys() - {"tokens", "index", "mask", "positions"}:
@@ -148,7 +148,7 @@ class Decoder:
         with room_needed():
             if prefixes and self._tuned and not self._layout.states and prefixes.suit(request):
                 agree = functools.partial(_agree, same_code_tolerance(request.model.dtype))
-                self._store(prefixes.prefill(request, self._tuned.module_version(), agree))
+                self._store(prefixes.prefill(request, self._tuned.module_version(), agree, pause))
             elif not self._replay_prefill():
                 self._store(prefill(request))
         return self._space.logits

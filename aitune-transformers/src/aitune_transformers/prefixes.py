@@ -1,7 +1,8 @@
-"""The caches of recent prompts, from which a conversation's next turn goes on."""
+"""The caches of recent prompts, from which a conversation's next turn, or a long prompt's next chunk, goes on."""
 
 from __future__ import annotations
 
+import itertools
 import logging
 import threading
 from collections.abc import Callable
@@ -9,13 +10,15 @@ from collections.abc import Callable
 import attrs
 import torch
 
-from aitune_transformers.prefill import Prefilled, prefill, prefill_after
+from aitune_transformers.prefill import Prefilled, padded_prefill, prefill, prefill_after
 from aitune_transformers.request import Request
 
 logger = logging.getLogger("aitune")
 
 # On a GPU, a shorter prompt is replayed from a CUDA graph, which is quicker than any pass of the model's own code.
 _MIN_TOKENS_ON_GPU, _MIN_TOKENS = 2049, 64
+# Enough that a pass is bound by arithmetic, not by reading the weights or launching kernels.
+_CHUNK_TOKENS_ON_GPU, CHUNK_TOKENS = 2048, 256
 _MAX_PREFIXES = 8
 _SHARE_OF_GPU, _CPU_BYTES = 0.05, 512 << 20
 # A chat template may write the end of the last prompt otherwise once its answer follows.
@@ -56,16 +59,25 @@ class Prefixes:
         return counts_up and (request.mask is None or bool(request.mask.all()))
 
     def prefill(
-        self, request: Request, version: object, agree: Callable[[torch.Tensor, torch.Tensor], bool]
+        self,
+        request: Request,
+        version: object,
+        agree: Callable[[torch.Tensor, torch.Tensor], bool],
+        pause: Callable[[], None] | None = None,
     ) -> Prefilled:
-        """As a whole pass over a prompt that they `suit`. Its cache is kept, in place of that of its last turn."""
+        """As a whole pass over a prompt that they `suit`. Its cache is kept, in place of that of its last turn.
+
+        With `pause`, it goes in chunks and calls that between them. A whole pass is quicker where nobody waits.
+        """
         ids = request.input_ids[0].to("cpu", copy=True)
         with self._lock:
             if version is not self._version:
                 self._kept, self._version = [], version
             earlier = max(self._kept, key=lambda prefix: prefix.shared_with(ids), default=None)
         shared = earlier.shared_with(ids) if earlier else 0
-        done = self._go_on(request, earlier, shared) if earlier and shared else None
+        chunk = (CHUNK_TOKENS if request.input_ids.is_cpu else _CHUNK_TOKENS_ON_GPU) if pause else len(ids)
+        ends = [*range(shared, len(ids), chunk), len(ids)]
+        done = self._go_on(request, earlier if shared else None, ends, pause) if shared or len(ends) > 2 else None
         if done is None or not self._is_sound:
             whole = prefill(request)
             if done:
@@ -74,16 +86,20 @@ class Prefixes:
         self._keep(ids, done, version, earlier if shared else None)
         return done
 
-    def _go_on(self, request: Request, earlier: _Prefix, shared: int) -> Prefilled | None:
-        assert request.positions is not None
-        given = {name: request.arguments[name] for name in ("logits_to_keep",) if name in request.arguments}
-        given |= {"input_ids": request.input_ids[:, shared:], "position_ids": request.positions[:, shared:]}
-        keys, values = (cache[:, :, :, :shared] for cache in (earlier.keys, earlier.values))
-        try:
-            done = prefill_after(request.model, keys, values, {**given, "attention_mask": request.mask})
-        except Exception as error:  # if the input is at fault, the whole pass says so
-            logger.info("A prompt could not go on from its last turn: %r", error)
-            return None
+    def _go_on(
+        self, request: Request, earlier: _Prefix | None, ends: list[int], pause: Callable[[], None] | None
+    ) -> Prefilled | None:
+        """From `earlier`'s cache up to the first of `ends`, with a pass to each of the others."""
+        caches = [cache[:, :, :, : ends[0]] for cache in (earlier.keys, earlier.values)] if earlier else []
+        for start, end in itertools.pairwise(ends):
+            try:
+                done = _pass(request, caches, start, end)
+            except Exception as error:  # if the input is at fault, the whole pass says so
+                logger.info("A prompt could not go on from a cache: %r", error)
+                return None
+            if pause and end < ends[-1]:
+                caches = [torch.stack(done.caches[name], dim=1) for name in ("keys", "values")]
+                pause()
         return attrs.evolve(done, logits=done.logits[-1:])
 
     def _keep(self, ids: torch.Tensor, done: Prefilled, version: object, replaced: _Prefix | None) -> None:
@@ -100,3 +116,11 @@ class Prefixes:
                 self._kept = [*others, new][-_MAX_PREFIXES:]
             while sum(prefix.keys.nbytes + prefix.values.nbytes for prefix in self._kept) > room:
                 del self._kept[0]
+
+
+def _pass(request: Request, caches: list[torch.Tensor], start: int, end: int) -> Prefilled:
+    assert request.positions is not None
+    given = {name: request.arguments[name] for name in ("logits_to_keep",) if name in request.arguments}
+    given |= {"input_ids": request.input_ids[:, start:end], "position_ids": request.positions[:, start:end]}
+    given["attention_mask"] = None if request.mask is None else request.mask[:, :end]
+    return prefill_after(request.model, caches[0], caches[1], given) if caches else padded_prefill(request.model, given)

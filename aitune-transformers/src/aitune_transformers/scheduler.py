@@ -43,6 +43,7 @@ class Call:
     # Tokens for its streamer, and then `_END` or an exception.
     events: queue.SimpleQueue[Any] = attrs.Factory(queue.SimpleQueue)
     is_over: bool = False
+    thread: threading.Thread = attrs.Factory(threading.current_thread)
 
     @property
     def entries(self) -> int:
@@ -103,8 +104,15 @@ class Scheduler:
             self._is_running = bool(self._calls)
             return list(self._calls)
 
+    def _waiting_threads(self) -> set[threading.Thread]:
+        """A caller with a streamer runs the user's code meanwhile."""
+        with self._lock:
+            calls = [call for call in self._calls if not call.is_over]
+        return {call.thread for call in calls if call.sequences.request.streamer is None}
+
     @torch.no_grad()
     def _work(self) -> None:
+        TunedStep.note_waiting(self._waiting_threads)
         engine = _Engine(self._pool, self._plain)
         while calls := self._unfinished():
             try:
@@ -129,10 +137,16 @@ class _Engine:
         chosen = self._schedule(calls)
         if new := [call for call in chosen if call.context is None and call not in self._running]:
             for call in new:
-                self._prefill(call)
-        elif self._batch is None or self._batch.is_full or chosen != self._running:
-            self._regroup(chosen)
+                self._prefill(call, [other for other in chosen if other.context or other in self._running])
         else:
+            self._decode(chosen)
+
+    def _decode(self, calls: list[Call]) -> None:
+        """One step for those of these prefilled calls that have not ended, if they fit in one batch."""
+        chosen = [call for call in calls if not call.is_over]
+        if chosen and (self._batch is None or self._batch.is_full or chosen != self._running):
+            self._regroup(chosen)
+        if self._batch and chosen == self._running:
             logits = self._runner.step(torch.cat([call.sequences.last_tokens for call in chosen]))
             self._batch.filled += 1
             _postprocess(chosen, logits, self._batch.rows)
@@ -155,11 +169,13 @@ class _Engine:
             chosen.append(call)
         return chosen
 
-    def _prefill(self, call: Call) -> None:
+    def _prefill(self, call: Call, others: list[Call]) -> None:
+        """The `others` go on between the chunks of a long prompt."""
+        pause = functools.partial(self._decode, others) if others else None
         try:
             with Decoder(call.sequences.request, call.layout, self._pool, self._plain, call.step) as decoder:
                 call.check()
-                logits = decoder.prefill(call.prefixes)
+                logits = decoder.prefill(call.prefixes, pause)
                 call.context = decoder.context()
                 _postprocess([call], logits, [slice(None)])
         except Exception as error:

@@ -10,7 +10,8 @@ import transformers as hf
 from generators import build, prompts, tuned_to_generate
 
 import aitune.torch as ait
-from aitune_transformers import scheduler
+from aitune._base.threads import other_threads
+from aitune_transformers import prefixes, scheduler
 from aitune_transformers.runner import ModelRunner
 from support import Snapshot, served, tuned
 
@@ -203,3 +204,29 @@ def test_a_seed_that_cannot_be_kept_is_refused(seed, options, message):
     model = build("llama")
     with pytest.raises((TypeError, ValueError), match=message):
         tuned_to_generate(model).generate(**seeded(model, seed, **options))
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "gpt2"])
+def test_the_batch_goes_on_between_the_chunks_of_a_long_prompt(name, steps, monkeypatch):
+    model, after = build(name), prefixes.prefill_after
+    monkeypatch.setattr(prefixes, "CHUNK_TOKENS", 32)
+    monkeypatch.setattr(prefixes, "prefill_after", lambda *given: steps.append("chunk") or after(*given))
+    calls = [call(model, 5, new=6), call(model, 100, new=9), call(model, 129, new=4)]
+    assert_own_answers(model, tuned_to_generate(model), calls, monkeypatch)
+    chunks = [index for index, step in enumerate(steps) if step == "chunk"]
+    assert len(chunks) == 3 + 4 and all(steps[index - 1] != "chunk" for index in chunks[:2])
+
+
+def test_only_a_caller_with_a_streamer_holds_up_a_capture(monkeypatch):
+    model, seen, step = build("llama"), [], ModelRunner.step
+
+    def watched(runner, tokens, *rest):
+        if len(tokens) == 3:
+            seen.append(sum(thread.name.startswith("ThreadPool") for thread in other_threads()))
+        return step(runner, tokens, *rest)
+
+    calls, fast = [call(model, 5), call(model, 7), call(model, 3)], tuned_to_generate(model)
+    before = sum(thread.name.startswith("ThreadPool") for thread in other_threads())
+    monkeypatch.setattr(ModelRunner, "step", watched)
+    assert_own_answers(model, fast, calls, monkeypatch)
+    assert set(seen) == {before + 1}

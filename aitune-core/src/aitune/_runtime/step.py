@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 
 from aitune._base.config import config
-from aitune._base.threads import CaptureTurns, without_replay
+from aitune._base.threads import CaptureTurns, blocked, without_replay
 from aitune._base.torch_private import is_traced
 from aitune._runtime.dispatcher import Dispatcher
 from aitune._runtime.runner import GuardedRunner, State
@@ -105,6 +105,11 @@ class TunedStep:
     def may_capture(self) -> bool:
         """Whether this thread can capture a CUDA graph now without harm to others."""
         return self._turns.is_alone()
+
+    @staticmethod
+    def note_waiting(threads: Callable[[], Collection[threading.Thread]]) -> None:
+        """For a thread that runs the loop for others. Those that wait for it to wake them hold up no capture of its."""
+        blocked.threads = threads
 
     def _new_step(self, spec: GraphSpec, runner: GuardedRunner) -> StepRunner:
         if hooked_child(self._dispatcher.module):
