@@ -87,7 +87,7 @@ def fill_in(program: ExportedProgram, targets: Collection[str]) -> None:
 
 
 def _zeros(wanted: list[tuple[torch.Tensor, torch.device]]) -> list[torch.Tensor]:
-    """Of these tensors' shapes, strides and dtypes. They are no views of each other, which a tracer would have to follow."""
+    """Like these tensors. They are no views of each other, which a tracer would have to follow."""
     size = max((like.numel() * like.element_size() for like, _ in wanted), default=0)
     devices = {device for _, device in wanted}
     memory = {device: torch.zeros(size, dtype=torch.uint8, device=device).untyped_storage() for device in devices}

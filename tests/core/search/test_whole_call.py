@@ -94,3 +94,20 @@ def test_a_result_with_one_dict_for_each_row_is_exported():
     for rows in (1, 2):
         torch.testing.assert_close(fast(X[:rows]), model(X[:rows]))
     assert served(fast) == (2, 0)
+
+
+def test_a_gain_on_the_batches_that_tuning_ran_is_not_what_is_reported():
+    clock, known = Clock(), set()
+    strategy = FastestStrategy([Paced("quick", clock, lambda _: 20)], profiling_config=clock.config())
+    wrapper = ait.Module(Costly(clock, lambda _: 140), strategy=strategy)
+
+    def call(x):
+        """As a library that prepares its kernels for each new batch, and only under tuned code."""
+        start, result, first = clock.now, wrapper(x), float(x[0, 0])
+        if clock.now - start < 0.1 and first % 10 and first not in known:
+            known.add(first)
+            clock.now += 0.05
+        return result
+
+    report = ait.tune(call, [torch.full((4,), float(row)) for row in range(40)], batch_sizes=[10])
+    assert report.speedup == pytest.approx(140 / 70, rel=0.01)

@@ -49,6 +49,7 @@ class Batches:
     calls: Callable[[int], Iterator[Sample]]
     own_size: int | None = None
     is_limit: bool = False  # a library makes batches of every size up to that one
+    regrouped: Callable[[int], Iterator[Sample]] | None = None  # the same samples, cut into batches at other places
 
     def default_sizes(self) -> list[int]:
         own = self.own_size or 1

@@ -144,11 +144,16 @@ def withdrawn(search: Search, plan: Plan, reason: str) -> Plan:
 def _fresh_calls(
     func: Callable[..., Any], batches: Batches, size: int, recorded: int, device: torch.device | None
 ) -> list[Sample]:
-    """The batches that follow those that were recorded or, if there are too few, the last of all."""
+    """The batches that follow those that were recorded or, if there are too few, new ones of the same samples.
+
+    Libraries prepare kernels for each shape, so batches that tuning has run would flatter its code.
+    """
     calls = itertools.islice(batches.calls(size), max(0, recorded - _MAX_BATCHES), recorded + _MAX_BATCHES)
     read = [copied(call, device) for call in calls]
-    unrecorded = read[min(recorded, _MAX_BATCHES) :]
-    chosen = unrecorded if len(unrecorded) >= MIN_ROUNDS else read[-_MAX_BATCHES:]
+    fresh = read[min(recorded, _MAX_BATCHES) :]
+    if len(fresh) < MIN_ROUNDS and batches.regrouped:
+        fresh += [copied(call, device) for call in itertools.islice(batches.regrouped(size), _MAX_BATCHES)]
+    chosen = fresh if len(fresh) >= MIN_ROUNDS else read[-_MAX_BATCHES:]
     return [on_device_of(func, *call) for call in chosen] if isinstance(func, torch.nn.Module) else chosen
 
 

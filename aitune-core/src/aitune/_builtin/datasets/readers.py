@@ -59,7 +59,14 @@ def _of_samples(samples: Any, read: Callable[[Any, int], Iterable[Sample]]) -> S
             return _of_samples(DynamicShapeDataset(samples[row] for row in rows), read)
         return _of_samples(Subset(samples, rows), read)
 
-    return Samples(functools.partial(read, samples), count=len(samples), part=part)  # type: ignore[arg-type]
+    def regrouped(size: int) -> Iterator[Sample]:
+        """Neighbours stay neighbours, since the user may have sorted them by length."""
+        count = len(samples)
+        for shift in sorted({size * fifths // 5 % count for fifths in (1, 2, 3, 4)} - {0}):
+            yield from part([*range(shift, count), *range(shift)]).calls(size)
+
+    calls: Any = functools.partial(read, samples)
+    return Samples(calls, regrouped=regrouped, count=len(samples), part=part)
 
 
 def as_call(batch: Any) -> Sample:
