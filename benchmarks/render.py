@@ -82,6 +82,21 @@ def _contestants(results: Results) -> str:
     return "\n\n".join([_host(results), _table(head, lines), _table(["Winner", "In"], chosen_for)])
 
 
+def _large(results: Results) -> str:
+    def line(title: str, case: dict[str, Any], name: str) -> list[str]:
+        result = case[name]
+        if "failed" in result:
+            return [title, name, "did not finish", "", "", "", "", ""]
+        step = f"{result['step_ms']:.1f}" if "step_ms" in result else ""
+        seconds = result.get("first_answer_s", result["build_s"])
+        memory = [f"{result[key] / 1e3:.1f}" for key in ("peak_mb", "held_mb")]
+        return [title, name, f"{result['ms']:.0f}", step, f"{result['error']:.0e}", f"{seconds:.0f}", *memory]
+
+    lines = [line(title, case, name) for title, case in results["cases"].items() for name in case]
+    head = ["Model", "Contestant", "Call, ms", "Step, ms", "Error", "Ready after, s", "Peak GB", "Held GB"]
+    return f"{_host(results)}\n\n{_table(head, lines)}".replace("0e+00", "0")
+
+
 def _quality(results: Results) -> str:
     def line(title: str, case: dict[str, Any], name: str) -> list[str]:
         result, ours = case[name], case[OURS].get("ms")
@@ -254,6 +269,7 @@ def render() -> None:
     own_tables = {"sweep": _sweep, "traffic_cpu": _traffic, "serving_soak_cpu": _serving_soak}
     own_tables |= {"traffic_gpu": _traffic_gpu, "recipes": _recipes, "guards": _guards, "quality": _quality}
     own_tables |= {"step_reuse": _step_reuse, "prompt_lookup": _prompt_lookup, "same_text": _same_text}
+    own_tables |= {"large": _large}
     parts |= {name: table(results[name]) for name, table in own_tables.items() if name in results}
     if "gpu" in results:
         parts["profile"] = _profile(results["gpu"])
