@@ -20,6 +20,8 @@ def shareable(program: ExportedProgram, module: torch.nn.Module) -> dict[str, st
     """From the program's name for each such weight to the module's, in the order of the program's inputs."""
     plain = [(name, weight) for name, weight in module.named_parameters() if type(weight) is torch.nn.Parameter]
     large = [(name, weight) for name, weight in plain if weight.ndim > 1 and weight.numel() >= _MIN_ELEMENTS]
+    # With an axis of size 1, a convolution's weight is contiguous in either layout, and a load could not tell which.
+    large = [(name, weight) for name, weight in large if 1 not in weight.shape[1:]]
     names = {id(weight): name for name, weight in large if weight.layout == torch.strided and weight.is_contiguous()}
     held = {target: id(program.state_dict[target]) for target in program.graph_signature.parameters}
     return {target: names[identity] for target, identity in held.items() if identity in names}

@@ -13,6 +13,7 @@ from aitune.errors import BackendUnavailableError
 from aitune.plugin import GraphRewrite
 from aitune.torch.backend import TorchInductorAotBackend
 from aitune.torch.tune_strategy import FastestStrategy
+from aitune_backend_inductor.shared_weights import shareable
 from support import ROOT, mlp, served, trials, tuned
 
 
@@ -80,3 +81,8 @@ def test_rewritten_code_on_shared_weights_loads_without_the_plugin(register, mon
             torch.testing.assert_close(candidate(x), model.angles(x), atol=1e-6, rtol=1e-5)
             assert not torch.allclose(candidate(x), model(x), atol=1e-6, rtol=1e-5)
         assert served(candidate)[0] >= 2
+
+
+def test_a_weight_whose_layout_a_load_could_not_tell_is_not_shared():
+    model = torch.nn.Sequential(torch.nn.Conv2d(64, 64, 1), torch.nn.Conv2d(64, 64, 3))
+    assert list(shareable(torch.export.export(model, (torch.randn(2, 64, 4, 4),)), model).values()) == ["1.weight"]

@@ -154,7 +154,8 @@ def _libraries() -> dict[str, str | None]:
 
 def _weight_digest(weight: torch.Tensor) -> str:
     """Copying a large model from its GPU to be hashed takes a second a gigabyte, so it is folded there first."""
-    if type(weight) not in TENSOR_TYPES or not weight.is_cuda or weight.layout != torch.strided:
+    is_plain = type(weight) in TENSOR_TYPES and weight.layout == torch.strided and weight.is_floating_point()
+    if not (is_plain and weight.is_cuda and weight.numel() > _ROW_WORDS):
         return tensor_digest(weight)
     return digest(weight.dtype, weight.shape, tensor_digest(folded(weight)))
 
