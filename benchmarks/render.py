@@ -62,6 +62,10 @@ def _short(candidate: str) -> str:
     return re.sub(r"^Torch|Backend|=True", "", candidate)
 
 
+def _error(result: dict[str, Any]) -> str:
+    return f"{result['error']:.0e}" if result["error"] else "0"
+
+
 def _contestants(results: Results) -> str:
     lines, winners = [], collections.defaultdict(list)
     for title, case in results["cases"].items():
@@ -72,7 +76,7 @@ def _contestants(results: Results) -> str:
             ms, ours = result["ms"], case.get(OURS, {}).get("ms")
             peak = result.get("held_mb", result.get("torch_held_mb", 0)) + result.get("call_mb", 0)
             figures = [f"{ms:.3g}" if ms < 1000 else f"{ms:.0f}", f"{ms / ours:.2f}×" if ours else ""]
-            figures += [f"{result['error']:.0e}" if result["error"] else "0", f"{result['build_s']:.0f}"]
+            figures += [_error(result), f"{result['build_s']:.0f}"]
             lines.append(["" if index else title, name, *figures, f"{peak:.0f}" if peak else ""])
             chosen = [c for found in result.get("winners", {}).values() for c in found]
             for winner in dict.fromkeys([result["winner"]] if "winner" in result else chosen):
@@ -90,11 +94,11 @@ def _large(results: Results) -> str:
         step = f"{result['step_ms']:.1f}" if "step_ms" in result else ""
         seconds = result.get("first_answer_s", result["build_s"])
         memory = [f"{result[key] / 1e3:.1f}" for key in ("peak_mb", "held_mb")]
-        return [title, name, f"{result['ms']:.0f}", step, f"{result['error']:.0e}", f"{seconds:.0f}", *memory]
+        return [title, name, f"{result['ms']:.0f}", step, _error(result), f"{seconds:.0f}", *memory]
 
     lines = [line(title, case, name) for title, case in results["cases"].items() for name in case]
     head = ["Model", "Contestant", "Call, ms", "Step, ms", "Error", "Ready after, s", "Peak GB", "Held GB"]
-    return f"{_host(results)}\n\n{_table(head, lines)}".replace("0e+00", "0")
+    return f"{_host(results)}\n\n{_table(head, lines)}"
 
 
 def _quality(results: Results) -> str:

@@ -150,6 +150,12 @@ def timed(function: Callable[..., T], *args: Any, clock: Callable[[], float] = s
     return result, clock() - start
 
 
+def launch_share(call: Callable[[], Any]) -> float:
+    """How much of a call's time the host spends on launching it. The rest it would only wait for the GPU."""
+    (_, launching), whole = timed(lambda: timed(call, clock=time.perf_counter))
+    return launching / whole
+
+
 def torch_switches() -> tuple[Any, ...]:
     """The process-wide settings that choose among kernels."""
     cuda = torch.backends.cuda

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import time
 from typing import TYPE_CHECKING
 
-from aitune._base.host import timed
+from aitune._base.host import launch_share
 from aitune._spec.graph import cloned
 from aitune._spec.state import preserved_state
 
@@ -34,5 +33,4 @@ def may_become_negligible(search: Search) -> bool:
         return False
     call, tensors = task.spec.caller(task.module.forward), list(map(cloned, task.spec.tensors(task.samples[0])))
     with preserved_state([task.module]):
-        (_, launching), whole = timed(lambda: timed(call, tensors, clock=time.perf_counter))
-    return launching > whole / 2
+        return launch_share(lambda: call(tensors)) > 0.5

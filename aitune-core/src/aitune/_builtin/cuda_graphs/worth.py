@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 
 import torch
 
-from aitune._base.host import timed
+from aitune._base.host import launch_share
 
 # A graph keeps its activations' memory for good. That matters for a call which allocates this much in all.
 _HEAVY_BYTES = 1 << 30
@@ -26,8 +25,7 @@ def gains_nothing(call: Callable[[], object], device: torch.device) -> bool:
     if allocated() - before < _HEAVY_BYTES:
         return False
     with torch.cuda.device(device):
-        (_, launching), whole = timed(lambda: timed(call, clock=time.perf_counter))
-    return launching < _LAUNCH_SHARE * whole
+        return launch_share(call) < _LAUNCH_SHARE
 
 
 def replay_seconds(graph: torch.cuda.CUDAGraph) -> float:
