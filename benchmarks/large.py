@@ -61,6 +61,10 @@ def _watching_memory(result: dict[str, Any]) -> Iterator[None]:
         watcher.join()
 
 
+def _suits(way: str, model: str) -> bool:
+    return way not in (("blocks", "whole") if model == "qwen" else ("static",))
+
+
 def _entry(model: str, way: str, folder: Path, options: argparse.Namespace) -> Entry:
     arguments = {"way": way, "path": str(folder / "model.ait"), "tiny": options.tiny}
     if way == "ours" and options.time_budget_s:
@@ -103,7 +107,7 @@ def _measure(entries: list[Entry], options: argparse.Namespace) -> None:
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.large", description=__doc__)
     parser.add_argument("models", nargs="+", choices=MODELS)
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS), help="by default, all that suit a model")
+    parser.add_argument("--ways", nargs="+", choices=WAYS, help="by default, all that suit a model")
     parser.add_argument("--together", action="store_true", help="build eager and the peers side by side, if they fit")
     parser.add_argument("--two-sizes", action="store_true", help="tune and draw at two resolutions")
     parser.add_argument("--tiny", action="store_true", help="tiny models, to debug with")
@@ -112,6 +116,10 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--build-limit-s", type=float, default=480, help="stop a contestant's build after this long")
     parser.add_argument("--logs", type=Path, help="keep the contestants' output and build logs in this file")
     options = parser.parse_args()
+    suitable = [way for way in WAYS if any(_suits(way, model) for model in options.models)]
+    options.ways = options.ways or suitable
+    if unknown := set(options.ways) - set(suitable):
+        parser.error(f"these models have no way called {unknown.pop()!r}; choose from {', '.join(suitable)}")
     if "loaded" in options.ways and "ours" not in options.ways:
         parser.error('"loaded" needs the checkpoint that "ours" saves, so name both')
     if not (ON_GPU or options.tiny):
@@ -128,9 +136,8 @@ def main() -> None:
         pynvml.nvmlInit()
     peers = []
     for model in options.models:
-        unsuited = ("blocks", "whole") if model == "qwen" else ("static",)
         with tempfile.TemporaryDirectory(prefix="aitune-benchmark-") as folder:
-            for way in (way for way in WAYS if way in options.ways and way not in unsuited):
+            for way in (way for way in WAYS if way in options.ways and _suits(way, model)):
                 entry = _entry(model, way, Path(folder), options)
                 if options.together and way not in ("ours", "loaded"):
                     peers.append(entry)
