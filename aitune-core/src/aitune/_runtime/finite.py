@@ -18,7 +18,7 @@ SUMMED = frozenset((*_NARROW, torch.float32, torch.float64))
 
 
 @functools.cache
-def _slot(thread: int, index: int, dtype: torch.dtype, device: torch.device) -> tuple[Any, torch.Tensor]:
+def thread_slot(thread: int, index: int, dtype: torch.dtype, device: torch.device) -> tuple[Any, torch.Tensor]:
     """Where a thread's sum goes, for the host and for the GPU."""
     host, mapped = mapped_array(1, dtype, device)
     with torch.inference_mode(False):
@@ -42,6 +42,8 @@ class Totals:
             dtype = tensor.dtype
             if dtype not in SUMMED:
                 continue
+            if tensor.requires_grad:  # a weight or an input that is handed through
+                tensor = tensor.detach()
             if not tensor.is_cuda:
                 self._sums.append(tensor.sum(dtype=torch.float32) if dtype in _NARROW else tensor.sum())
             elif not torch.cuda.is_current_stream_capturing():  # a replay of the caller's graph could not act on it
@@ -49,7 +51,7 @@ class Totals:
 
     def _sum_on_gpu(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
         device = tensor.device
-        host, mapped = _slot(threading.get_ident(), len(self._sums), dtype, device)
+        host, mapped = thread_slot(threading.get_ident(), len(self._sums), dtype, device)
         torch.sum(tensor, dim=None, dtype=dtype, out=mapped)
         self._sums.append(host)
         if device not in self._streams:

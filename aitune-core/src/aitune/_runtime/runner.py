@@ -20,7 +20,7 @@ from aitune._base.torch_private import set_grad_enabled
 from aitune._runtime.audit import AuditSchedule
 from aitune._runtime.finite import Totals
 from aitune._runtime.follow import follow
-from aitune._runtime.graph_checks import GraphChecks
+from aitune._runtime.graph_checks import GraphChecks, Replayed
 from aitune._runtime.plan import Code, Variant
 from aitune._runtime.stats import CHANGED, DRIFTED, FAILED, MISMATCH, NON_FINITE, REFUSED, CallStats, Fallback
 from aitune._spec.compare import is_finite
@@ -29,6 +29,8 @@ from aitune.errors import CorrectnessCheckError, NotCoveredError
 
 Answer = tuple[Any, Fallback | None]
 """The result, and why eager gave it, if it did."""
+# The result, a change that the module was seen to have had, and whether the result looks finite.
+_Inspected = tuple[Any, Fallback | None, bool]
 
 # These go into checkpoints, so a server that sees endless shapes must not collect them all.
 MAX_VERIFIED = 8192
@@ -80,7 +82,7 @@ class GuardedRunner:
             self.state = State.AUDITING
         return is_due and bool(every)
 
-    def scan(self, replayed: GraphChecks | None = None) -> Fallback | None:
+    def scan(self, replayed: Replayed | None = None) -> Fallback | None:
         """Look for changes to the module. One that may be harmless only has the next call checked."""
         code = self.variant.code
         if code is None or code.watch is None:
@@ -140,10 +142,9 @@ class GuardedRunner:
     ) -> Answer:
         try:
             if code.graph_checks is None:
-                result, change, looks_finite = self._run_and_check(code, tensors, scanning, guarded)
+                result, change, looks_finite = self._inspect(code, _launch(code, tensors), None, scanning, guarded)
             else:
-                with code.graph_checks.lock:
-                    result, change, looks_finite = self._run_and_check(code, tensors, scanning, guarded)
+                result, change, looks_finite = self._replay(code, code.graph_checks, tensors, scanning, guarded)
         except Exception as error:
             return self.recover(error, args, kwargs)
         if change:
@@ -154,22 +155,26 @@ class GuardedRunner:
             return self._after_overflow(result, args, kwargs)
         return result, None
 
-    def _run_and_check(
-        self, code: Code, tensors: Sequence[torch.Tensor], scanning: bool, guarded: bool
-    ) -> tuple[Any, Fallback | None, bool]:
-        grad_mode, checks = torch.is_grad_enabled(), code.graph_checks
-        totals: Totals | GraphChecks | None = None
+    def _replay(
+        self, code: Code, checks: GraphChecks, tensors: Sequence[torch.Tensor], scanning: bool, guarded: bool
+    ) -> _Inspected:
+        checks.callers.append(None)
         try:
-            set_grad_enabled(grad_mode and code.backend.transparent)
-            if checks:
+            with checks.lock:
                 checks.has_run = False
-            result = code.run(tensors)
-            replayed = checks if checks and checks.has_run else None
-            if guarded and code.watch and config.guard_non_finite and self.variant.check.tolerance:
-                totals = replayed if replayed and replayed.sums else Totals(result)
+                result = _launch(code, tensors)
+                if not (scanning and checks.has_run and len(checks.callers) > 1):
+                    return self._inspect(code, result, checks if checks.has_run else None, scanning, guarded)
+                own = checks.set_aside()
+            return self._inspect(code, result, own, scanning, guarded)
         finally:
-            set_grad_enabled(grad_mode)
-        # After the launch, so that on a GPU the scan runs while the kernels do.
+            checks.callers.pop()
+
+    def _inspect(self, code: Code, result: Any, replayed: Replayed | None, scanning: bool, guarded: bool) -> _Inspected:
+        """After the launch, so that on a GPU the scan runs while the kernels do."""
+        totals: Totals | Replayed | None = None
+        if guarded and code.watch and config.guard_non_finite and self.variant.check.tolerance:
+            totals = replayed if replayed and replayed.sums else Totals(result)
         if scanning and (change := self.scan(replayed)):
             return result, change, True
         return result, None, totals is None or totals.are_finite(self._has_masks)
@@ -230,3 +235,12 @@ class GuardedRunner:
 
     def _describe(self, error: Exception) -> str:
         return f"{self.variant.description} at {self._shapes}: {summary(error)}"
+
+
+def _launch(code: Code, tensors: Sequence[torch.Tensor]) -> Any:
+    grad_mode = torch.is_grad_enabled()
+    try:
+        set_grad_enabled(grad_mode and code.backend.transparent)
+        return code.run(tensors)
+    finally:
+        set_grad_enabled(grad_mode)
