@@ -103,6 +103,15 @@ class TorchInductorAotBackend(CompiledBackend):
         return candidates
 
     @classmethod
+    def offer_helper_candidates(cls, target: Target) -> list[Candidate]:
+        from aitune_backend_inductor.blocks import helper_blocks
+
+        if _weight_bytes(target.module):
+            return helper_blocks(target)
+        rewritten = [cls(plugin_rewrites=(name,)) for name in offered_rewrites(target.device)]
+        return [Candidate(backend, 80 - rank, GROUP, _MIN_SECONDS) for rank, backend in enumerate([*rewritten, cls()])]
+
+    @classmethod
     def _with_rewrite(cls, name: str, target: Target, large: bool) -> Backend | None:
         if not large:
             return with_default_wrappers(lambda: cls(freezing=True, plugin_rewrites=(name,)), target)[0]

@@ -28,6 +28,7 @@ from aitune.plugin import (
 )
 from aitune_backend_inductor import shared_weights
 from aitune_backend_inductor.aot import GROUP, TorchInductorAotBackend
+from aitune_backend_inductor.plugin_rewrites import offered_rewrites
 from aitune_backend_inductor.rewrites.graph import HALF, aten, example
 from aitune_backend_inductor.rewrites.linears import suits_onednn
 
@@ -114,6 +115,17 @@ class OneDnnVariant(BlockCompiler):
         return "TorchInductorAotBackend(oneDNN matmuls)"
 
 
+class PluginVariant(BlockCompiler):
+    """With another plugin's rewrite. It declines a block that the rewrite does not suit."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.config = attrs.evolve(self.config, plugin_rewrites=(name,))
+
+    def describe(self) -> str:
+        return f"TorchInductorAotBackend({self.config.plugin_rewrites[0]})"
+
+
 def block_candidates(target: Target, large: bool) -> list[Candidate]:
     """For a large model they replace Inductor's whole builds. For a deep one they come first, and may be beaten.
 
@@ -135,6 +147,13 @@ def block_candidates(target: Target, large: bool) -> list[Candidate]:
     ]
 
 
+def helper_blocks(target: Target) -> list[Candidate]:
+    """In the model's own precision, since a cast would copy the weights."""
+    if Blockwise.count_repeats(target.module) < 2:
+        return []
+    return [Candidate(_blockwise(target, _is_half(target)), _PRIORITY, GROUP, _MIN_SECONDS)]
+
+
 def _is_half_convolution(node: torch.fx.Node) -> bool:
     return node.target is aten.conv2d.default and example(node).dtype in HALF
 
@@ -147,7 +166,7 @@ def _blockwise(target: Target, is_half: bool) -> Blockwise:
     if target.device.type == "cpu":
         return Blockwise(BlockCompiler(), [OneDnnVariant()], min_share=_MIN_SHARE)
     first, *variants = _gpu_compilers(target) if target.device.type == "cuda" and is_half else [BlockCompiler()]
-    return Blockwise(first, variants, min_share=_MIN_SHARE)
+    return Blockwise(first, [*map(PluginVariant, offered_rewrites(target.device)), *variants], min_share=_MIN_SHARE)
 
 
 def _gpu_compilers(target: Target) -> list[BlockCompiler]:

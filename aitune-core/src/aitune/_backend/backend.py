@@ -121,6 +121,11 @@ class Backend(abc.ABC):
         """The configurations to try when the user names no backend."""
         return [Candidate(cls())]
 
+    @classmethod
+    def offer_helper_candidates(cls, target: Target) -> list[Candidate]:
+        """For one of `ModuleAdapter.helpers`. Offer only what builds quickly and keeps no copy of the weights."""
+        return []
+
     def compile_jobs(
         self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
     ) -> list[Job]:

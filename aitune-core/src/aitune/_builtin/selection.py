@@ -33,6 +33,7 @@ def note_shares(searches: Searches) -> None:
     timings = {
         wrapped: (wrapped.module, sum(search.task.seconds for search in own if not search.task.findings.skip_reason))
         for wrapped, own in searches.items()
+        if not wrapped.is_helper  # its samples are made up, so their time says nothing
     }
     spent = _by_kind(timings)
     if longest := max(spent.values()):
@@ -57,7 +58,7 @@ def untunable(searches: Searches) -> set[WrapperState]:
         tasks = [search.task for search in own]
         is_skipped = bool(tasks) and all(task.findings.skip_reason for task in tasks)
         needs_eval = any(task.findings.stateful and task.spec.training for task in tasks)
-        if is_skipped and not (wrapped.is_step or needs_eval):
+        if is_skipped and not (wrapped.is_inner or needs_eval):
             found.add(wrapped)
     return found
 
@@ -67,6 +68,6 @@ def unbuildable(searches: Searches) -> set[WrapperState]:
     found = set()
     for wrapped, own in searches.items():
         statuses = {trial.status for search in own for trial in search.report.trials}
-        if statuses - {"skipped"} == {"failed"} and not wrapped.is_step:
+        if statuses - {"skipped"} == {"failed"} and not wrapped.is_inner:
             found.add(wrapped)
     return found

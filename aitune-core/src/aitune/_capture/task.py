@@ -33,6 +33,7 @@ class Task:
     folder: Path = Path()
     cache_key: str = ""
     probe_seconds: float = math.inf  # for eager's answers to probes beyond one of each batch size
+    is_helper: bool = False
 
     @functools.cached_property
     def reference(self) -> Reference:

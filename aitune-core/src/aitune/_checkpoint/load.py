@@ -128,7 +128,8 @@ def _wrapped(entries: list[_Entry]) -> Iterator[dict[str, Module]]:
 
 
 def _state_for(entry: _Entry, wrapper: Module) -> WrapperState | None:
-    return state_of(wrapper).step if entry.saved.get("method") else state_of(wrapper)
+    method = entry.saved.get("method")
+    return state_of(wrapper).inner_states().get(method) if method else state_of(wrapper)
 
 
 def _missing_adapter(saved: dict[str, Any], place: Place, earlier: list[_Entry]) -> list[str]:
@@ -136,8 +137,7 @@ def _missing_adapter(saved: dict[str, Any], place: Place, earlier: list[_Entry])
         return []
     if not any(entry.place is place and not entry.saved.get("method") for entry in earlier):
         raise ValueError(f"the method {method!r} belongs to no wrapper")
-    adapter = state_of(Module(place.module)).adapter
-    if adapter and adapter.method == method:
+    if method in state_of(Module(place.module)).inner_states():
         return []
     return [f"it needs the plugin that takes over {type(place.module).__name__}.{method}, such as aitune-transformers"]
 

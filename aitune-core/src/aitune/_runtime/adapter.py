@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -38,6 +39,11 @@ class ModuleAdapter:
     If it has a method `expose_blocks`, a block-wise build calls that on a copy of its modules, which it may rearrange
     so that repeated blocks take plain tensors in place of a cache.
     """
+    helpers: Mapping[str, torch.nn.Module] = types.MappingProxyType({})
+    """By name, modules like the step for the method's other work, such as a prefill. The method can do without them.
+
+    They get the time that other modules leave, and only the candidates of `Backend.offer_helper_candidates`.
+    """
     step_name: str = "step"
     """What reports call the step, after the module's name."""
     batch_size: int | None = None
@@ -56,7 +62,10 @@ class ModuleAdapter:
         return False
 
     def record(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Answer a call during tuning. What is passed to `step` becomes its samples."""
+        """Answer a call during tuning. What is passed to `step` becomes its samples.
+
+        `step.helper(name)` gives the same for a helper, or None if helpers are not tuned, as with a named strategy.
+        """
         raise NotImplementedError
 
     def serve(self, step: TunedStep, /, *args: Any, **kwargs: Any) -> Any:

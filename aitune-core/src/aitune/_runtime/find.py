@@ -75,13 +75,14 @@ def find_modules(obj: Any) -> list[Place]:
 
 
 def find_wrappers(obj: Any) -> dict[tuple[str, str], WrapperState]:
-    """Each wrapper's state by its path and "", and each tuned step's by that path and the method's name."""
+    """Each wrapper's state by its path and "", and each tuned step's or helper's by that path and its own name."""
     states = {}
     for place in find_modules(obj):
         if isinstance(place.module, Module):
             wrapped = states[place.path, ""] = state_of(place.module)
-            if wrapped.adapter and wrapped.step and wrapped.step.dispatcher.plans:
-                states[place.path, wrapped.adapter.method] = wrapped.step
+            for name, inner in wrapped.inner_states().items():
+                if inner.is_tuned if inner.is_helper else inner.dispatcher.plans:
+                    states[place.path, name] = inner
     return states
 
 
@@ -99,7 +100,7 @@ def stats(obj: Any) -> dict[str, Any]:
     `tuned` calls came from a selected backend, and `checked` of them also ran eager, to compare.
     `fallback` calls came from eager, and `reasons` counts why.
     """
-    return summed([wrapped.dispatcher.stats for wrapped in required_wrappers(obj).values()])
+    return summed([wrapped.dispatcher.stats for wrapped in required_wrappers(obj).values() if not wrapped.is_helper])
 
 
 def invalidate(obj: Any) -> None:

@@ -64,8 +64,9 @@ class _LatestCall(threading.local):
 class TunedStep:
     """The checks of dispatch, made once for a whole loop. Its code replays no CUDA graph, so a loop can capture it."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, helpers: Callable[[str], TunedStep | None] = lambda _: None) -> None:
         self._dispatcher, self._turns, self._latest = dispatcher, CaptureTurns(), _LatestCall()
+        self._helpers = helpers
         self._steps: dict[tuple[GuardedRunner, int], StepRunner] = {}
         self._watch: Watch | None = None
         self._version: Watch | None = None
@@ -88,6 +89,14 @@ class TunedStep:
         self._latest.audited = not self._dispatcher.stats.quiet and runner.count_call()
         self._turns.note_caller()
         return step
+
+    def helper_code(self, name: str, inputs: Mapping[str, torch.Tensor]) -> StepRunner | None:
+        """As `code_for`, for one of the adapter's helpers. None if it has no tuned code for such inputs."""
+        helper = self._helpers(name)
+        try:
+            return helper.code_for(inputs) if helper else None
+        except NotCoveredError:
+            return None
 
     def audit_is_due(self) -> bool:
         """Whether this thread's latest `code_for` is audited. The step checks itself; the adapter checks its loop."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from aitune._base.host import timed
 from aitune._base.intercept import Args, Kwargs, unintercepted
 from aitune._runtime.adapter import ModuleAdapter
 from aitune._runtime.scope import Handler, current_scope, diverted
@@ -61,10 +62,24 @@ def offer_to_adapter(wrapped: WrapperState, args: Args, kwargs: Kwargs) -> Any:
     return _serve(adapter, step, args, kwargs) if step.dispatcher.plans else DECLINED
 
 
+class _RecordedStep:
+    def __init__(self, step: WrapperState, handler: Handler) -> None:
+        self._step, self._handler = step, handler
+
+    def __call__(self, **inputs: torch.Tensor) -> Any:
+        return self._handler(self._step, (), inputs)
+
+    def helper(self, name: str) -> _RecordedStep | None:
+        step = self._step
+        return None if step.strategy or step.strategies else _RecordedStep(step.helpers[name], self._handler)
+
+
 def _record(adapter: ModuleAdapter, step: WrapperState, handler: Handler, args: Args, kwargs: Kwargs) -> Any:
     try:
         with diverted():
-            return adapter.record(lambda **inputs: handler(step, (), inputs), *args, **kwargs)
+            result, seconds = timed(functools.partial(adapter.record, _RecordedStep(step, handler), *args, **kwargs))
+        step.method_seconds += seconds
+        return result
     except NotCoveredError as refusal:
         step.dispatcher.stats.note(Fallback(str(refusal), "such calls are not tuned."))
         return DECLINED

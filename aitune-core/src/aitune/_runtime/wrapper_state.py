@@ -39,6 +39,9 @@ class WrapperState:
         self.approximated: WatchedApproximation | None = None
         self.adapter: ModuleAdapter | None = None
         self.step: WrapperState | None = None  # of the method that the adapter took over
+        self.helpers: dict[str, WrapperState] = {}  # of a step
+        self.is_helper = False
+        self.method_seconds = 0.0  # that a step's method has taken while it was recorded
         self._tuned_step: tuple[Dispatcher, TunedStep] | None = None
 
     def adapt(self, adapter: ModuleAdapter) -> None:
@@ -46,10 +49,25 @@ class WrapperState:
         if adapter.step is not None:
             self.step = WrapperState(adapter.step, f"{self.name}.{adapter.step_name}")
             self.step.adapter = adapter
+            for name, module in adapter.helpers.items():
+                helper = self.step.helpers[name] = WrapperState(module, f"{self.step.name}.{name}")
+                helper.is_helper = True
+
+    def inner_states(self) -> dict[str, WrapperState]:
+        """The step and its helpers, by their names in a checkpoint."""
+        if not (self.adapter and self.step):
+            return {}
+        method = self.adapter.method
+        return {method: self.step} | {f"{method}.{name}": helper for name, helper in self.step.helpers.items()}
 
     @property
     def is_step(self) -> bool:
         return self.adapter is not None and self.adapter.step is self.module
+
+    @property
+    def is_inner(self) -> bool:
+        """Whether an adapter made the module, so that the user has no wrapper of it."""
+        return self.is_step or self.is_helper
 
     @property
     def is_tuned(self) -> bool:
@@ -57,8 +75,12 @@ class WrapperState:
 
     def tuned_step(self) -> TunedStep:
         if self._tuned_step is None or self._tuned_step[0] is not self.dispatcher:
-            self._tuned_step = self.dispatcher, TunedStep(self.dispatcher)
+            self._tuned_step = self.dispatcher, TunedStep(self.dispatcher, self._tuned_helper)
         return self._tuned_step[1]
+
+    def _tuned_helper(self, name: str) -> TunedStep | None:
+        helper = self.helpers[name]
+        return helper.tuned_step() if helper.is_tuned else None
 
     def configure(
         self,
@@ -85,6 +107,8 @@ class WrapperState:
         self.dispatcher.stats.name = label(self.name, type(self.module).__name__)
         if self.step and self.adapter:
             self.step.configure(f"{self.name}.{self.adapter.step_name}", strategy, strategies)
+        for own_name, helper in self.helpers.items():
+            helper.configure(f"{self.name}.{own_name}")
 
     def install(self, plans: Sequence[Plan], report: TuningReport | None) -> None:
         self.dispatcher, self.report = Dispatcher(self.module, self.name, plans), report
@@ -98,9 +122,9 @@ class WrapperState:
 
     def _call_in_turn(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         dispatcher = self.dispatcher
-        if dispatcher.turn is None:
+        if dispatcher.lane is None:
             return dispatcher.call(args, kwargs)
-        with dispatcher.turn:
+        with dispatcher.lane.lock:
             return dispatcher.call(args, kwargs)
 
     def make_forward(self) -> Callable[..., Any]:
@@ -115,7 +139,7 @@ class WrapperState:
             if approximated := self.approximated:
                 return approximated.call(self.dispatcher, self._call_in_turn, args, kwargs)
             dispatcher = self.dispatcher
-            return dispatcher.call(args, kwargs) if dispatcher.turn is None else self._call_in_turn(args, kwargs)
+            return dispatcher.call(args, kwargs) if dispatcher.lane is None else self._call_in_turn(args, kwargs)
 
         functools.update_wrapper(forward, module.forward, updated=())
         with contextlib.suppress(TypeError, ValueError):

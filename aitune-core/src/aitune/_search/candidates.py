@@ -38,7 +38,7 @@ class Offers:
     declined: list[Trial]  # installed backends that have nothing to offer here, and why
 
 
-def collect_offers(target: Target) -> Offers:
+def collect_offers(target: Target, is_helper: bool = False) -> Offers:
     candidates: list[Candidate] = []
     declined = []
     for cls in offered("aitune_backends"):
@@ -46,7 +46,7 @@ def collect_offers(target: Target) -> Offers:
             if reason := cls.why_unavailable(target.device):
                 declined.append(Trial(cls.__name__, "skipped", reason))
             else:
-                candidates += cls.offer_candidates(target)
+                candidates += cls.offer_helper_candidates(target) if is_helper else cls.offer_candidates(target)
         except Exception as error:
             logger.warning("%s could not offer candidates: %s", cls.__name__, summary(error))
             declined.append(Trial(cls.__name__, "failed", summary(error)))
@@ -70,7 +70,8 @@ def recipes_for(
     if named := checked_backends(backends):
         recipes = [recipe_of(backend, named=True) for backend in named]
     else:
-        offers = collect_offers(Target(task.module, task.spec, task.device, config.tolerance_for(None).limit))
+        target = Target(task.module, task.spec, task.device, config.tolerance_for(None).limit)
+        offers = collect_offers(target, task.is_helper)
         recipes = list(map(_recipe_of, offers.candidates))
         declined = offers.declined
     return list(map(config.rewrite, recipes)) if config.rewrite else recipes, declined

@@ -40,14 +40,14 @@ class Driver:
     policies: Mapping[Search, Policy]
 
     def find_plans(self, groups: Sequence[Sequence[Search]], follow: Follow | None) -> dict[Search, Plan]:
-        """A plan for each search. The groups that took longest while recording go first."""
-        groups = sorted(groups, key=lambda group: -sum(search.task.seconds for search in group))
+        """A plan for each search. The groups that took longest while recording go first, and helpers last."""
+        groups = sorted(groups, key=lambda g: (g[0].task.is_helper, -sum(search.task.seconds for search in g)))
         plans = {}
         with diverted(), contextlib.ExitStack() as stack:
             firsts = [stack.enter_context(group[0]) for group in groups]  # they may open early, for their jobs
             upcoming = [(search, functools.partial(self._early_recipes, search)) for search in firsts]
             for done, (first, *others) in enumerate(groups, 1):
-                later = sum(not search.task.findings.skip_reason for search in firsts[done:]) + min(1, len(others))
+                later = sum(map(_is_kept_time, firsts[done:])) + min(1, len(others))
                 first.upcoming = upcoming[done:]
                 plans[first] = self._find_plan(first, later)
                 for search in others:
@@ -76,11 +76,11 @@ class Driver:
                 else:
                     plan = self._search(search, policy)
                 has_failed = task.findings.skip_reason or report.reason == NOTHING_CORRECT
-                if has_failed and not self.options.ignore_failing_modules:
+                if has_failed and not (self.options.ignore_failing_modules or task.is_helper):
                     raise TuningError(f"{task.name} {task.spec.name} cannot be tuned: {report.reason}")
             except Exception as error:
                 report.reason = summary(error)
-                if policy.raises_on_failure or not self.options.ignore_failing_modules:
+                if (policy.raises_on_failure or not self.options.ignore_failing_modules) and not task.is_helper:
                     raise
         return plan or Plan(task.spec, reason=report.reason)
 
@@ -105,6 +105,10 @@ class Driver:
         except Exception as error:  # it is met again, and reported, in its turn
             logger.info("%s is not compiled early: %s", search.task.name, summary(error))
             return []
+
+
+def _is_kept_time(search: Search) -> bool:
+    return not (search.task.findings.skip_reason or search.task.is_helper)
 
 
 def _release_unserved_shapes(plan: Plan, reference: Reference) -> None:

@@ -17,10 +17,12 @@ DRY_RUN = "this is a dry run"
 
 
 def warn_of_fallbacks(searches: Mapping[WrapperState, list[Search]], winners: Sequence[WrapperState]) -> None:
-    """A module whose parts are tuned in its place is no cause for a warning."""
+    """A module whose parts are tuned in its place is no cause for a warning, and nor is a helper."""
     tuned = {identity(wrapped.module) for wrapped in winners}
     names: dict[str, list[str]] = {}
     for wrapped, own in searches.items():
+        if wrapped.is_helper:
+            continue
         is_replaced = wrapped not in winners and not tuned.isdisjoint(map(identity, wrapped.module.modules()))
         for report in (search.report for search in own):
             report.tuned_in_parts = is_replaced

@@ -156,7 +156,12 @@ class Run:
         if recording.dropped or len(tasks) == MAX_GRAPHS:
             logger.warning(printable(f"{wrapped.name} gets many kinds of call; at most {MAX_GRAPHS} are tuned."))
         seconds = _PROBE_SHARE * (self.options.time_budget_s or math.inf)
-        return [attrs.evolve(task, probe_seconds=seconds) for task in tasks]
+        tasks = [attrs.evolve(task, probe_seconds=seconds, is_helper=wrapped.is_helper) for task in tasks]
+        # An adapter may record only the first few steps, so the rest of its method's time stands for them all.
+        method_seconds, wrapped.method_seconds = wrapped.method_seconds, 0.0
+        recorded = sum(task.seconds for task in tasks)
+        scale = max(1.0, method_seconds / recorded - 1) if recorded else 1.0
+        return [attrs.evolve(task, seconds=scale * task.seconds) for task in tasks]
 
     def search(self, searches: Searches, groups: Sequence[list[Search]] = (), follow: Follow | None = None) -> None:
         """Find their plans. Where they come in `groups`, `follow` may give each the plan of its group's first."""
@@ -191,7 +196,8 @@ class Run:
 
     def winners(self) -> list[WrapperState]:
         """The modules for which some candidate was selected."""
-        return [w for w, plans in self.plans_by_wrapper().items() if any(plan.live_variants() for plan in plans)]
+        plans = self.plans_by_wrapper()
+        return [w for w in plans if not w.is_helper and any(plan.live_variants() for plan in plans[w])]
 
     def whole_call_check(self, func: Callable[..., Any]) -> WholeCallCheck:
         """With the timer of the first winner, of which there must be one."""
@@ -235,7 +241,7 @@ class Run:
         winners = self.winners()
         warn_of_fallbacks(self.searches, winners)
         if not winners and not self.options.dry_run and not any(wrapped.approximated for wrapped in self.searches):
-            searches = [search for own in self.searches.values() for search in own]
+            searches = [search for own in self.searches.values() for search in own if not search.task.is_helper]
             self.report.needed_budget_s = needed_budget_s(searches, self.options.time_budget_s, self.report.phases)
 
 

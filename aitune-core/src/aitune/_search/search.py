@@ -233,7 +233,7 @@ class Search:
                 self.best |= dict.fromkeys(self._measure(recipe, progress.variant), recipe)
             self.report.busy_host |= self.config.validate_performance and load.was_busy()
         trial, ended = progress.trial, progress.stage is Stage.ENDED
-        if trial.status in ("failed", "timed out") or (ended and recipe.named):
+        if not task.is_helper and (trial.status in ("failed", "timed out") or (ended and recipe.named)):
             log = f" (log: {trial.log_file})" if trial.log_file else ""
             logger.warning(printable(f"{task.name}: {trial.candidate}: {trial.status}: {trial.reason}{log}"))
         self._publish(recipe)

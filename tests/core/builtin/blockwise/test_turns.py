@@ -53,7 +53,7 @@ def search(register, monkeypatch):
             Candidate(Compiled("whole", clock, 2), 70, "a"),
             Candidate(Compiled("other", clock, 4), 60),
         ]
-        monkeypatch.setattr(candidates, "collect_offers", lambda _: candidates.Offers(offers, []))
+        monkeypatch.setattr(candidates, "collect_offers", lambda *_: candidates.Offers(offers, []))
         strategy = FastestStrategy(profiling_config=clock.config())
         fast = ait.optimize(
             Costly(clock, lambda _: 5), torch.randn(2, 8), strategy=strategy, time_budget_s=time_budget_s
@@ -85,7 +85,7 @@ def test_its_error_in_a_lower_precision_rules_out_no_whole_build(monkeypatch):
         ),
         Candidate(narrow(Snapshot(name="whole")), 70, "a"),
     ]
-    monkeypatch.setattr(candidates, "collect_offers", lambda _: candidates.Offers(offers, []))
+    monkeypatch.setattr(candidates, "collect_offers", lambda *_: candidates.Offers(offers, []))
     fast = ait.optimize(mlp(), torch.randn(2, 8), strategy=FastestStrategy().enable_performance_validation(False))
     assert [trial.status for trial in trials(fast).values()] == ["inaccurate", "selected"]
 

@@ -40,7 +40,7 @@ def winners(monkeypatch):
     clock = Clock()
 
     def tune(steps, cheap_ms):
-        def offers(_):
+        def offers(*_):
             cheap, compiled = Paced("cheap", clock, lambda _: cheap_ms), Paced("compiled", clock, lambda _: 1)
             return candidates.Offers([Candidate(cheap, 99), Candidate(compiled, 80, min_seconds=10)], [])
 

@@ -135,6 +135,7 @@ class QualityTuning:
             for wrapped, own in run.searches.items()
             for search in own
             if (wrapped.is_step or not within(wrapped.module) & searched)
+            and not wrapped.is_helper
             and search.task.spec.output_spec
             and not search.task.findings.skip_reason
         }

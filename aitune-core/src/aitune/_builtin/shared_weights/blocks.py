@@ -40,7 +40,7 @@ def search_sharing_code(run: Run, searches: Searches) -> None:
 def _likeness(wrapped: WrapperState, task: Task) -> Hashable:
     """Equal for graphs that run the same operators, with the same constants, on tensors of the same kinds."""
     module, spec = task.module, task.spec
-    if task.findings.skip_reason or spec.output_spec is None or wrapped.strategies or wrapped.is_step:
+    if task.findings.skip_reason or spec.output_spec is None or wrapped.strategies or wrapped.is_inner:
         return task
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         return task
