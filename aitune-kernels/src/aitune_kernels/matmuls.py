@@ -49,13 +49,16 @@ def is_bound_by_weights(program: torch.export.ExportedProgram) -> bool:
     """Whether such matmuls read most of the weights. A classifier's head alone is not worth a build."""
     matched = {matmul.weight for matmul in few_row_matmuls(program)}
     inputs = set(program.graph_signature.user_inputs)
-    weights = [node for node in program.graph.find_nodes(op="placeholder") if node.name not in inputs]
+    given = [node for node in program.graph.find_nodes(op="placeholder") if isinstance(example(node), torch.Tensor)]
+    weights = [node for node in given if node.name not in inputs]
+    if not program.graph_signature.parameters:  # a block's code takes them as inputs
+        weights = [node for node in given if is_static(*example(node).shape)]
     read_whole = [node for node in weights if any(user.target is not aten.embedding.default for user in node.users)]
     return 2 * _elements(matched & set(weights)) > _elements(read_whole)
 
 
 def _elements(nodes: Any) -> int:
-    return sum(example(node).numel() for node in nodes if isinstance(example(node), torch.Tensor))
+    return sum(example(node).numel() for node in nodes)
 
 
 def _as_matmul(node: Node) -> Matmul | None:

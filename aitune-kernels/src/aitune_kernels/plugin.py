@@ -21,6 +21,7 @@ from aitune.plugin import (
     precisions,
 )
 from aitune_kernels.matmuls import is_bound_by_weights
+from aitune_kernels.selections import only_selects
 from aitune_kernels.transform import QuantizedWeights
 
 _REWRITE = "decode_kernels"
@@ -29,7 +30,11 @@ _MIN_SECONDS = 25
 
 @hookimpl
 def aitune_graph_rewrites() -> list[GraphRewrite]:
-    return [GraphRewrite(_REWRITE, "aitune_kernels.rewrites:rewrite", is_bound_by_weights, ("cuda",))]
+    return [GraphRewrite(_REWRITE, "aitune_kernels.rewrites:rewrite", _suits, ("cuda",))]
+
+
+def _suits(program: torch.export.ExportedProgram) -> bool:
+    return is_bound_by_weights(program) or only_selects(program)
 
 
 @hookimpl

@@ -9,7 +9,7 @@ import attrs
 import torch
 import triton
 
-from aitune_kernels.ops import attention, linear
+from aitune_kernels.ops import attention, linear, top_k
 from aitune_kernels.timing import copies_needed, milliseconds
 
 # For one row: columns of a block, and warps. Its length is the whole row, as far as that fits the registers.
@@ -29,6 +29,7 @@ _ATTENTION_BLOCKS = [(2, 64, 4, 3), (1, 128, 4, 3), (2, 128, 8, 2), (4, 32, 2, 3
 _FP32_BLOCK_LENGTH = 16
 # One tile serves every (batch, length): a short chat, a long document, and a batch.
 _ATTENTION_CASES = [(1, 128), (1, 4096), (32, 512)]
+_TOP_K_TILES = [top_k.Tile(2048, 8), top_k.Tile(1024, 8), top_k.Tile(2048, 16)]
 
 
 @attrs.frozen
@@ -130,3 +131,19 @@ def _attention_times(problem: AttentionProblem, tiles: list[attention.Tile], bat
         attention.attention(query, *caches[copy], mask, here, entry, entry, None, None, 0.1, list(tile))
 
     return milliseconds([functools.partial(launch, tile) for tile in tiles], copies, problem.device)
+
+
+@functools.cache
+def top_k_tile(length: int, k: int, dtype: torch.dtype, device: torch.device) -> list[int]:
+    """Timed on one row that is in the GPU's cache, as logits are."""
+    if device.type != "cuda":
+        return list(_TOP_K_TILES[0])
+    row = torch.randn(1, length, dtype=dtype, device=device)
+
+    def launch(tile: top_k.Tile, _: int) -> None:
+        top_k.top_k(row, k, list(tile))
+
+    times = milliseconds([functools.partial(launch, tile) for tile in _TOP_K_TILES], 1, device)
+    ms, tile = min(zip(times, _TOP_K_TILES, strict=True))
+    print(f"top {k} of {length}: {1e3 * ms:.1f} us with {tuple(tile)}")
+    return list(tile)

@@ -58,3 +58,12 @@ def test_a_query_that_sees_nothing_gives_zeros_as_in_torch(length, random):
     mask = torch.zeros(1, 1, 1, length, dtype=torch.bool, device=query.device)
     (actual,) = attention(query, cache, cache, mask, None, None, None, None, None, 1.0, TILE)
     assert torch.equal(actual, torch.zeros_like(query))
+
+
+@pytest.mark.parametrize("layer", [0, 2])
+def test_one_layers_part_of_all_layers_caches(layer, random):
+    query, (key, value) = random(BATCH, HEADS, 1, FEATURES), random(2, BATCH, 3, KV_HEADS, 300, FEATURES)
+    number = torch.tensor([layer], device=query.device)
+    (actual,) = attention(query, key, value, None, None, None, None, None, None, 0.4, TILE, number)
+    expected = scaled_dot_product_attention(query, key[:, layer], value[:, layer], scale=0.4, enable_gqa=True)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)

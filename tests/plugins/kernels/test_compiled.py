@@ -6,15 +6,17 @@ from generators import build, prompts, tuned_to_generate
 from torch.profiler import ProfilerActivity, profile
 
 import aitune.torch as ait
+from aitune.plugin import Blockwise
 from aitune.torch.backend import TorchInductorAotBackend
 
 
 @pytest.mark.gpu
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_generate_runs_the_kernels_at_any_batch_size_and_after_a_load(name):
+@pytest.mark.parametrize(("name", "by_layers"), [("llama", False), ("gpt2", False), ("llama", True)])
+def test_generate_runs_the_kernels_at_any_batch_size_and_after_a_load(name, by_layers):
     model = build(name, "cuda").half()
-    fast = tuned_to_generate(model, TorchInductorAotBackend(freezing=True, plugin_rewrites=("decode_kernels",)))
+    backend = TorchInductorAotBackend(freezing=not by_layers, plugin_rewrites=("decode_kernels",))
+    fast = tuned_to_generate(model, Blockwise(backend) if by_layers else backend)
     ait.save(fast, "m.ait")
     options = {"max_new_tokens": 5, "min_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
     for candidate in (fast, ait.load(build(name, "cuda").half(), "m.ait")):

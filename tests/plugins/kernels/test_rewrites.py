@@ -5,11 +5,12 @@ import collections
 import pytest
 import torch
 import transformers as hf
-from generators import build, prompts
+from block_support import Traced
+from generators import build, prompts, tuned_to_generate
 from torch import nn
 
 import aitune.torch as ait
-from aitune.plugin import export_graph
+from aitune.plugin import Blockwise, export_graph
 from aitune_kernels.formats import DEQUANTIZE
 from aitune_kernels.matmuls import is_bound_by_weights
 from aitune_kernels.transform import QuantizedWeights
@@ -96,6 +97,31 @@ def test_a_decode_step_is_five_kernels_a_layer_and_holds_for_other_sizes(name, d
     assert kernels(program) == EXPECTED[name]
     for batch, length in [(1, 300), (3, 20)]:
         assert_same(program, DecodeStep(model), step_inputs(model, batch, length))
+
+
+@pytest.mark.slow
+def test_one_layer_for_all_is_five_kernels_that_read_its_part_of_the_caches_in_place():
+    programs = []
+
+    class Rewritten(Traced):
+        def build(self, *args):
+            super().build(*args)
+            programs.append(program := functional(self.exported.program))
+            assert is_bound_by_weights(program) and rewrite(program)
+            self.program = program.module(check_guards=False)
+            return self
+
+    if torch.cuda.is_available():
+        pytest.skip("kernels are compiled where there is a GPU")
+    model = decoder("llama")
+    fast = tuned_to_generate(model, Blockwise(Rewritten()))
+    (program,) = programs
+    assert sum(kernels(program).values()) == 5 and "attention 2 entry rotary" in kernels(program)
+    assert not program.graph.find_nodes(op="call_function", target=torch.ops.aten.index_select.default)
+    assert fast.generate(**(batch := prompts(model, 4)), max_new_tokens=3).equal(
+        model.generate(**batch, max_new_tokens=3)
+    )
+    assert served(fast) == (1, 0)
 
 
 @pytest.mark.parametrize("kind", ["fp8", "int4"])

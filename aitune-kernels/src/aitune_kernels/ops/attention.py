@@ -40,8 +40,8 @@ def _rotated(x, ds, inside, cos, sin, D: tl.constexpr):
 
 @triton.jit
 def attention_kernel(
-    query, key, value, mask, here, new_key, new_value, cos, sin, out, rotated_key, partial, stats,
-    length, splits, key_batch, key_head, key_entry, value_batch, value_head, value_entry,
+    query, key, value, layer, mask, here, new_key, new_value, cos, sin, out, rotated_key, partial, stats,
+    length, splits, key_batch, key_layer, key_head, key_entry, value_batch, value_layer, value_head, value_entry,
     mask_batch, mask_head, mask_query, mask_entry,
     ANGLE_BATCH: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, QUERIES: tl.constexpr, D: tl.constexpr,
     SCALE: tl.constexpr, MASK: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_L: tl.constexpr,
@@ -52,8 +52,12 @@ def attention_kernel(
     members, ds = tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_D)[None, :]
     rows, is_row = group * GROUP * QUERIES + members, members < GROUP * QUERIES
     inside = is_row[:, None] & (ds < D)
-    key += batch * key_batch + head * key_head
-    value += batch * value_batch + head * value_head
+    # A batch's caches may hold more than 2**31 values.
+    key += batch.to(tl.int64) * key_batch + head * key_head
+    value += batch.to(tl.int64) * value_batch + head * value_head
+    if layer is not None:
+        key += tl.load(layer) * key_layer
+        value += tl.load(layer) * value_layer
     if cos is not None:
         cos += batch * ANGLE_BATCH
         sin += batch * ANGLE_BATCH
@@ -164,15 +168,17 @@ def attention(
     sin: torch.Tensor | None,
     scale: float,
     tile: list[int],
+    layer: torch.Tensor | None = None,
 ) -> list[torch.Tensor]:
     """`scaled_dot_product_attention` with `enable_gqa`, on tensors laid out as [batch, head, position, feature].
 
     `new_key` and `new_value` stand in the cache's place wherever `here` is true. With `cos` and `sin`, the query and
-    `new_key` are rotated first, and the rotated key is a second result.
+    `new_key` are rotated first, and the rotated key is a second result. With `layer`, `key` and `value` have one more
+    axis after the batch, and it says where on that to read.
     """
-    (batch, heads, queries, features), (_, kv_heads, length, _) = query.shape, key.shape
+    (batch, heads, queries, features), (kv_heads, length, _) = query.shape, key.shape[-3:]
     programs, block_l, warps, stages = Tile(*tile)
-    key, value = (cache if cache.stride(3) == 1 else cache.contiguous() for cache in (key, value))
+    key, value = (cache if cache.stride(-1) == 1 else cache.contiguous() for cache in (key, value))
     here, new_key, new_value, cos, sin = map(contiguous, (here, new_key, new_value, cos, sin))
     out = torch.empty(query.shape, dtype=key.dtype, device=key.device)
     rotated = None if cos is None else torch.empty(batch, kv_heads, 1, features, dtype=key.dtype, device=key.device)
@@ -183,9 +189,10 @@ def attention(
     partial = torch.empty(slots * features, dtype=torch.float32, device=key.device)
     stats = torch.empty(slots * 2, dtype=torch.float32, device=key.device)
 
-    inputs = (query.contiguous(), key, value, _shared(mask), _shared(here), new_key, new_value)
+    inputs = (query.contiguous(), key, value, layer, _shared(mask), _shared(here), new_key, new_value)
     tensors = (*inputs, _shared(cos), _shared(sin), out, rotated, partial, stats)
-    strides = *key.stride()[:3], *value.stride()[:3], *([0] * 4 if mask is None else _broadcast_strides(mask))
+    strides = [cache.stride(axis) for cache in (key, value) for axis in (0, 1, -3, -2)]
+    strides += [0] * 4 if mask is None else _broadcast_strides(mask)
     angle_batch = features if cos is not None and not (isinstance(cos.shape[0], int) and cos.shape[0] == 1) else 0
     layout = angle_batch, kv_heads, heads // kv_heads, queries, features, scale, _mask_kind(mask)
     blocks = _dot_side(group_rows), _dot_side(features), block_l

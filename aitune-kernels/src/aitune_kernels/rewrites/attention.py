@@ -38,6 +38,7 @@ _AS_MATMULS = [
 ]
 _REPEATED_HEADS = (aten.expand, (aten.unsqueeze, "heads", 2), "sizes")
 _NEW_ENTRY = (aten.where, "here", "entry", "cache")
+_OF_LAYER = (aten.select, (aten.index_select, "caches", 1, "layer"), 1, 0)
 
 
 @attrs.frozen
@@ -55,6 +56,7 @@ class _Attention:
     cos: Node | None = None
     sin: Node | None = None
     rotated_key: Node | None = None
+    layer: Node | None = None
 
 
 def fuse_attention(program: torch.export.ExportedProgram) -> int:
@@ -65,7 +67,7 @@ def fuse_attention(program: torch.export.ExportedProgram) -> int:
             continue
         found = _with_shared_heads(found)
         if _fits_the_kernel(found) and same_sizes(example(node).shape, example(found.query).shape):
-            _insert(program, node, _with_rotary(_with_new_entry(found)))
+            _insert(program, node, _with_layer(_with_rotary(_with_new_entry(found))))
             count += 1
     return count
 
@@ -158,6 +160,16 @@ def _with_new_entry(found: _Attention) -> _Attention:
     )
 
 
+def _with_layer(found: _Attention) -> _Attention:
+    """Nor need one layer's part be taken out of all layers' caches."""
+    key, value = match(found.key, _OF_LAYER), match(found.value, _OF_LAYER)
+    if not key or not value or key["layer"] is not value["layer"]:
+        return found
+    if any(example(part["caches"]).dtype != example(found.key).dtype for part in (key, value)):
+        return found
+    return attrs.evolve(found, key=key["caches"], value=value["caches"], layer=key["layer"])
+
+
 def _rotary(node: Node) -> dict[str, Any] | None:
     """`x * cos + rotate_half(x) * sin`, where all heads have the same angles."""
     batch, _, queries, features = example(node).shape
@@ -187,10 +199,10 @@ def _with_rotary(found: _Attention) -> _Attention:
 def _insert(program: torch.export.ExportedProgram, node: Node, found: _Attention) -> None:
     query, key = example(found.query), example(found.key)
     _, heads, queries, features = query.shape
-    tile = attention_tile(AttentionProblem(heads, key.shape[1], queries, features, key.dtype, key.device))
+    tile = attention_tile(AttentionProblem(heads, key.shape[-3], queries, features, key.dtype, key.device))
     scale = features**-0.5 if found.scale is None else found.scale
     tensors = found.query, found.key, found.value, found.mask, found.here, found.new_key, found.new_value
-    arguments = *tensors, found.cos, found.sin, scale, tile
+    arguments = *tensors, found.cos, found.sin, scale, tile, found.layer
     kernel = call(node, torch.ops.aitune_kernels.attention.default, *arguments, like=None)
     replace(program, node, call(node, operator.getitem, kernel, 0, like=example(node)))
     program.graph.erase_node(node)  # torch takes attention for random, so no sweep would remove it
