@@ -11,11 +11,13 @@ from typing import Any
 import attrs
 import torch
 
-from aitune.errors import CorrectnessCheckError, NotCoveredError
-from aitune.plugin import Tolerance, TunedStep
+from aitune.errors import NotCoveredError
+from aitune.plugin import TunedStep
+from aitune_transformers.agreement import logits_agree
 from aitune_transformers.batch import Context
 from aitune_transformers.hybrid import ATTENTION, STATE, give_states, layers_of
-from aitune_transformers.prefill import Prefilled, padded_prefill, prefill, prefill_after
+from aitune_transformers.prefill import Prefilled, prefill, prefill_after
+from aitune_transformers.prefill_pass import PREFILL, PrefillPass, compiled_pass, inputs_of, is_plain_text, run_pass
 from aitune_transformers.prefixes import Prefixes
 from aitune_transformers.request import Request
 from aitune_transformers.runner import ModelRunner
@@ -26,19 +28,6 @@ CACHE_STEP, SOURCE_STEP, PROMPT_STEP = 64, 32, 16
 FIRST_ROOM = 64
 # Beyond this many tokens a prefill keeps the GPU busy, and a graph would only hold memory.
 _MAX_CAPTURED_PROMPT = 2048
-_NOISE = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
-
-
-def same_code_tolerance(dtype: torch.dtype) -> Tolerance:
-    """For the model's own code run in two ways, which differ only in their kernels' rounding."""
-    return Tolerance(_NOISE.get(dtype, 5e-3), _logits_error)
-
-
-def _logits_error(expected: torch.Tensor, actual: torch.Tensor) -> float:
-    """A trained model's rounding shifts all of a row's logits alike, which changes no token's probability."""
-    centred = [logits - logits.median(-1, keepdim=True).values for logits in (expected, actual)]
-    error = Tolerance().error
-    return min(error(expected, actual), error(*centred))
 
 
 @contextlib.contextmanager
@@ -57,6 +46,8 @@ class Layout:
     vocabulary: int
     caches: dict[str, tuple[int, int, int, torch.dtype]]
     states: dict[str, tuple[tuple[int, ...], torch.dtype]]  # of a hybrid model, with one row's shape
+    # Whether a `PrefillPass` gives the logits of the model's own prefill, once a call has shown it.
+    verdict: list[bool] = attrs.field(factory=list, eq=False)
 
     @classmethod
     def of(cls, done: Prefilled) -> Layout:
@@ -147,11 +138,23 @@ class Decoder:
                 inputs["source_mask"][:, : request.source.shape[1]] = 1
         with room_needed():
             if prefixes and self._tuned and not self._layout.states and prefixes.suit(request):
-                agree = functools.partial(_agree, same_code_tolerance(request.model.dtype))
-                self._store(prefixes.prefill(request, self._tuned.module_version(), agree, pause))
+                agree = functools.partial(logits_agree, request.model.dtype)
+                self._store(prefixes.prefill(request, self._tuned, self._whole_pass, agree, pause))
             elif not self._replay_prefill():
-                self._store(prefill(request))
+                self._store(self._whole_pass())
         return self._space.logits
+
+    def _whole_pass(self) -> Prefilled:
+        """By tuned code, unless the model turns out to prepare its inputs in a way of its own."""
+        request, verdict = self._request, self._layout.verdict
+        suits = is_plain_text(request) and all(verdict) and self._tuned
+        done = compiled_pass(self._tuned, inputs_of(request)) if suits else None
+        if done and verdict:
+            return done
+        own = prefill(request)
+        if done:
+            verdict.append(logits_agree(request.model.dtype, own.logits, done.logits))
+        return done if done and all(verdict) else own
 
     def _store(self, done: Prefilled) -> None:
         self._space.logits.copy_(done.logits)
@@ -163,31 +166,34 @@ class Decoder:
         """A short prompt's pass is bound by the host, so it is padded to a bucket and replayed."""
         request, space = self._request, self._space
         batch, length = len(request.input_ids), min(bucket(self.filled, PROMPT_STEP), space.length)
-        suits = request.positions is not None and request.arguments.get("logits_to_keep") == 1
-        suits = suits and not request.prompt_inputs and not self._layout.states  # padding would enter a state
         short = batch * length <= _MAX_CAPTURED_PROMPT
-        if not (suits and short and self._runner.is_tuned and space.device.type == "cuda"):
+        if not (short and space.device.type == "cuda" and self._tuned and self._runner.is_tuned):
+            return False
+        if not is_plain_text(request):  # padding would enter a hybrid model's states
             return False
         if length not in space.prompts:
-            shapes = dict.fromkeys(("input_ids", "attention_mask", "position_ids"), (batch, length))
-            wanted = {**shapes, "logits_to_keep": (1,)}
-            space.prompts[length] = {name: space.new(shape, torch.long) for name, shape in wanted.items()}
+            shapes = {**dict.fromkeys(("tokens", "positions", "mask"), (batch, length)), "last": ()}
+            space.prompts[length] = {name: space.new(shape, torch.long) for name, shape in shapes.items()}
         prompt = space.prompts[length]
         assert request.positions is not None
-        _put(prompt["input_ids"].zero_(), request.input_ids)
-        _put(prompt["position_ids"].zero_(), request.positions.expand(batch, -1))
-        prompt["attention_mask"].copy_(space.inputs["mask"][:, :length])
-        prompt["logits_to_keep"].fill_(self.filled - 1)
-        if space.replay(length):
+        _put(prompt["tokens"].zero_(), request.input_ids)
+        _put(prompt["positions"].zero_(), request.positions.expand(batch, -1))
+        prompt["mask"].copy_(space.inputs["mask"][:, :length])
+        prompt["last"].fill_(self.filled - 1)
+        code = self._tuned.helper_code(PREFILL, prompt)
+        if code and code.checking:
+            code(**prompt)
+            code = self._tuned.helper_code(PREFILL, prompt)
+        name = length, code
+        if space.replay(name):
             return True
-        if not self._runner.may_capture(length):
+        if not self._runner.may_capture(name):
             return False
-        space.run_and_capture(length, lambda: self._store(padded_prefill(request.model, prompt)))
+        space.run_and_capture(name, lambda: self._store(run_pass(code or PrefillPass(request.model), prompt)))
         expected = prefill(request)
-        space.replay(length)
-        tolerance = same_code_tolerance(request.model.dtype)
-        if not _agree(tolerance, expected.logits, space.logits):
-            space.discard(length)
+        space.replay(name)
+        if not logits_agree(request.model.dtype, expected.logits, space.logits):
+            space.discard(name)
             self._store(expected)
         return True
 
@@ -223,7 +229,7 @@ class Decoder:
         inputs, count = self._space.inputs, len(tokens) - 1
         last = {name: inputs[name] + count for name in ("index", "positions")}
         last["tokens"] = torch.full_like(inputs["tokens"], tokens[-1])
-        return _agree(same_code_tolerance(self._request.model.dtype), self._plain(**inputs | last)[0], logits[-1:])
+        return logits_agree(self._request.model.dtype, self._plain(**inputs | last)[0], logits[-1:])
 
     def skip(self) -> None:
         self.filled += 1
@@ -296,11 +302,3 @@ def enlarged(inputs: Mapping[str, torch.Tensor], pads_source: bool) -> dict[str,
 
 def _put(target: torch.Tensor, tensor: torch.Tensor) -> None:
     target[tuple(map(slice, tensor.shape))].copy_(tensor)
-
-
-def _agree(tolerance: Tolerance, expected: torch.Tensor, actual: torch.Tensor) -> bool:
-    try:
-        tolerance.check(expected, actual)
-    except CorrectnessCheckError:
-        return False
-    return True

@@ -16,14 +16,17 @@ from transformers import GenerationMixin
 
 from aitune.errors import NotCoveredError
 from aitune.plugin import Sample, TunedStep
+from aitune_transformers.agreement import logits_agree, same_code_tolerance
 from aitune_transformers.batch import Batch
 from aitune_transformers.beams import check_beams_are_covered, search_beams
-from aitune_transformers.decoder import PROMPT_STEP, Decoder, Layout, enlarged, reads_text, same_code_tolerance
+from aitune_transformers.decoder import PROMPT_STEP, Decoder, Layout, enlarged, reads_text
 from aitune_transformers.loop import Memory, Sequences, decode
 from aitune_transformers.pipelines import ModelAdapter
 from aitune_transformers.prefill import prefill
+from aitune_transformers.prefill_pass import PREFILL, PrefillPass, inputs_of, is_long_text, record_passes, run_pass
 from aitune_transformers.request import Request, with_rows
 from aitune_transformers.runner import ModelRunner
+from aitune_transformers.sampler import SAMPLER, Sampler, record_draw
 from aitune_transformers.scheduler import Call, Scheduler
 from aitune_transformers.seeds import apply_seed
 from aitune_transformers.step import DecodeStep
@@ -75,6 +78,7 @@ class GenerationAdapter(ModelAdapter):
 
     def __init__(self, model: Any) -> None:
         self._model, self.step, self._pool = model, DecodeStep(model), Pool()
+        self.helpers = {PREFILL: PrefillPass(model), SAMPLER: Sampler()}
         self._findings, self._comparing = _Findings([]), threading.RLock()
         self._scheduler = Scheduler(self._pool, self.step.forward)
         self._witnesses: dict[Any, tuple[torch.Tensor, Request]] = {}
@@ -110,7 +114,7 @@ class GenerationAdapter(ModelAdapter):
 
         return function
 
-    def record(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def record(self, step: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Eager answers, and the step is then led along its tokens."""
         self._pool.clear()  # its graphs hold the code of an earlier tuning
         with _or_eager():
@@ -128,15 +132,33 @@ class GenerationAdapter(ModelAdapter):
         # Further if it ended at once, so that both lengths are seen.
         tokens = tokens if tokens.shape[1] > 2 else tokens.repeat(1, 3)[:, : min(3, request.new_tokens)]
         logits_along(tokens, again, functools.partial(self._decode, layout, sampled))
+        self._record_helpers(step, again)
         if len(self._witnesses) < _MAX_WITNESSES:
             self._witnesses.setdefault((len(tokens), self._model.dtype, request.source_mask is None), (tokens, again))
         return result
+
+    def _record_helpers(self, step: Any, request: Request) -> None:
+        """Only those that such a call would gain from."""
+        passes = step.helper(PREFILL) if is_long_text(request) else None
+        draws = step.helper(SAMPLER) if request.config.do_sample and not request.has_beams else None
+        if not (passes or draws):
+            return
+        logits = prefill(request).logits
+        if draws:
+            record_draw(draws, request.processors, logits)
+        try:
+            plain = run_pass(self.helpers[PREFILL], inputs_of(request)).logits if passes else None
+        except Exception as error:
+            logger.info("%s keeps its own prefill: %r", type(self._model).__name__, error)
+            return
+        if plain is not None and logits_agree(self._model.dtype, logits, plain):
+            record_passes(passes, request, self._findings.memory.prefixes.suit(request))
 
     def serve(self, step: TunedStep, /, *args: Any, **kwargs: Any) -> Any:
         apply_seed(*args, **kwargs)
         with _or_eager():
             request = Request.of(self._model, *args, **kwargs)
-            sequences = Sequences(request)
+            sequences = Sequences(request, step)
         if request.has_beams:
             check_beams_are_covered(self._model)
         if not _may_join_a_batch(sequences):
@@ -152,7 +174,7 @@ class GenerationAdapter(ModelAdapter):
         with Decoder(request, layout, pool, self.step.forward, step) as decoder:
             self._check(request, kind, layout, step.audit_is_due())  # only now, when tuned code is known to take it
             memory = self._findings.memory if pool is self._pool else None
-            return _decode_alone(request, decoder, step.may_capture, memory)
+            return _decode_alone(request, decoder, step, memory)
 
     def _serve_among_others(self, step: TunedStep, sequences: Sequences) -> Any:
         """A call runs in its own thread for as long as it is the only one, and then moves to the scheduler."""
@@ -179,7 +201,7 @@ class GenerationAdapter(ModelAdapter):
 
     def _decode(self, layout: Layout, step: Callable[..., Any], request: Request) -> Any:
         with Decoder(request, layout, Pool(), step) as decoder:
-            return _decode_alone(request, decoder, lambda: False)
+            return _decode_alone(request, decoder)
 
     def _decode_padded(self, layout: Layout, request: Request) -> Any:
         """As beside a longer call in a batch."""
@@ -272,12 +294,12 @@ class GenerationAdapter(ModelAdapter):
 
 
 def _decode_alone(
-    request: Request, decoder: Decoder, is_alone: Callable[[], bool], memory: Memory | None = None
+    request: Request, decoder: Decoder, step: TunedStep | None = None, memory: Memory | None = None
 ) -> Any:
     if request.has_beams:
         return search_beams(request, decoder)
-    sequences = Sequences(request)
-    decode(sequences, decoder, is_alone, lambda: False, memory)
+    sequences = Sequences(request, step)
+    decode(sequences, decoder, lambda: bool(step and step.may_capture()), lambda: False, memory)
     return sequences.finish(decoder)
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from aitune_transformers.attention import fused_if_compiling
-from aitune_transformers.fixed_layer import FixedLayer
+from aitune_transformers.cache_layers import FixedLayer, GrowingLayer
 from aitune_transformers.hybrid import give_states, states_of
 
 _THE_CACHE = "<cache>"
@@ -42,35 +42,81 @@ class _OneLayerCache:
 
 
 class PureLayer(torch.nn.Module):
-    """Takes its part of the cache as tensors, and returns what is new in it after the block's own result."""
+    """Takes its part of the cache as tensors, and returns what is new in it after the block's own result.
 
-    def __init__(self, block: torch.nn.Module) -> None:
+    `number` counts the layers of its kind before it. It is a buffer, so that compiled code takes it with the weights.
+    """
+
+    number: torch.Tensor
+
+    def __init__(self, block: torch.nn.Module, number: int) -> None:
         super().__init__()
         self.block, self.training = block, block.training
+        self.register_buffer("number", torch.tensor([number], device=next(block.parameters()).device))
         for part in block.modules():
             if "layer_idx" in vars(part):
                 vars(part)["layer_idx"] = _OWN
 
+    def through(self, cache: Cache, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call it with its part of `cache`, and put back what is new."""
+        raise NotImplementedError
+
+    def _run(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        cache = _OneLayerCache(layer)
+        args, kwargs = _replaced(args, kwargs, lambda value: isinstance(value, str) and value == _THE_CACHE, cache)
+        return self.block(*args, **kwargs)
+
+
+class StepLayer(PureLayer):
+    """For one token, on the static cache."""
+
+    def through(self, cache: Cache, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        layer, first = cache.layers[index], next(other for other in cache.layers if isinstance(other, FixedLayer))
+        if isinstance(layer, FixedLayer):
+            result, new = self({**layer.whole, "here": first.here}, first.filled, args, kwargs)
+            layer.new_keys, layer.new_values = new["keys"], new["values"]
+        else:
+            result, new = self(_states(layer), first.filled, args, kwargs)
+            for name, state in new.items():
+                getattr(layer, name)[0] = state
+        return result
+
     def forward(
         self, held: dict[str, torch.Tensor], filled: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, dict[str, torch.Tensor]]:
-        layer: Any = FixedLayer(held["keys"], held["values"], filled) if "keys" in held else LinearAttentionLayer()
-        if "keys" not in held:
-            give_states(layer, held, filled)
-        cache = _OneLayerCache(layer)
-        args, kwargs = _replaced(args, kwargs, lambda value: isinstance(value, str) and value == _THE_CACHE, cache)
+        if "keys" in held:
+            layer: Any = FixedLayer(held["keys"], held["values"], self.number, filled)
+            layer.here = held["here"]
+        else:
+            give_states(layer := LinearAttentionLayer(), held, filled)
         with fused_if_compiling():
-            result = self.block(*args, **kwargs)
+            result = self._run(layer, args, kwargs)
         return result, {"keys": layer.new_keys, "values": layer.new_values} if "keys" in held else _states(layer)
 
 
-class _Caller(torch.nn.Module):
-    """In the model's list of layers, it moves tensors between the cache and a `PureLayer`."""
+class PromptLayer(PureLayer):
+    """For a prompt's tokens, on a cache that grows."""
 
-    def __init__(self, pure: PureLayer, number: int) -> None:
+    def through(self, cache: Cache, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        layer = cache.layers[index]
+        result, keys, values = self((layer.keys, layer.values) if layer.get_seq_length() else (), args, kwargs)
+        layer.keys, layer.values, layer.is_initialized = keys, values, True
+        return result
+
+    def forward(
+        self, past: tuple[torch.Tensor, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, torch.Tensor, torch.Tensor]:
+        layer = GrowingLayer(*past)
+        return self._run(layer, args, kwargs), layer.keys, layer.values
+
+
+class _Caller(torch.nn.Module):
+    """In the model's list of layers, it stands for a `PureLayer`."""
+
+    def __init__(self, pure: PureLayer, index: int) -> None:
         super().__init__()
         vars(self)["_pure"] = pure  # not as a child, or this would be taken for the block
-        self._number = number
+        self._index = index
 
     def __getattr__(self, name: str) -> Any:
         """Models read settings from their layers."""
@@ -78,26 +124,17 @@ class _Caller(torch.nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         cache = next(value for value in (*args, *kwargs.values()) if isinstance(value, Cache))
-        layer = cache.layers[self._number]
-        args, kwargs = _replaced(args, kwargs, lambda value: value is cache, _THE_CACHE)
-        filled = next(other.filled for other in cache.layers if isinstance(other, FixedLayer))
-        if isinstance(layer, FixedLayer):
-            result, new = self._pure({"keys": layer.keys, "values": layer.values}, filled, args, kwargs)
-            layer.new_keys, layer.new_values = new["keys"], new["values"]
-        else:
-            result, new = self._pure(_states(layer), filled, args, kwargs)
-            for name, state in new.items():
-                getattr(layer, name)[0] = state
-        return result
+        return self._pure.through(cache, self._index, *_replaced(args, kwargs, lambda x: x is cache, _THE_CACHE))
 
 
-def made_pure(model: torch.nn.Module) -> torch.nn.ModuleList:
+def made_pure(model: torch.nn.Module, kinds: Sequence[str], cls: type[PureLayer]) -> torch.nn.ModuleList:
     """Change `model` to call its decoder's layers through the returned ones. With none found, it stays as it is."""
     for blocks in model.modules():
         if isinstance(blocks, torch.nn.ModuleList) and len(blocks) > 1 and _are_in_the_caches_order(blocks):
-            pure = [PureLayer(block) for block in blocks]
-            for number, layer in enumerate(pure):
-                blocks[number] = _Caller(layer, number)
+            numbers = [kinds[:index].count(kind) for index, kind in enumerate(kinds)] or range(len(blocks))
+            pure = list(map(cls, blocks, numbers))
+            for index, layer in enumerate(pure):
+                blocks[index] = _Caller(layer, index)
             return torch.nn.ModuleList(pure)
     return torch.nn.ModuleList()
 

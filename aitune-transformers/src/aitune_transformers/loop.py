@@ -10,9 +10,11 @@ import torch
 from transformers import EosTokenCriteria, MaxLengthCriteria, StopStringCriteria
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
+from aitune.plugin import TunedStep
 from aitune_transformers.decoder import Decoder
 from aitune_transformers.prefixes import Prefixes
 from aitune_transformers.request import Request
+from aitune_transformers.sampler import Draw, draw_for
 from aitune_transformers.seeds import SeededDraw
 from aitune_transformers.speculation import Record, Speculator
 from aitune_transformers.step import CACHE
@@ -56,8 +58,9 @@ class _Ending:
 class Sequences:
     """The tokens of one call so far, and how its next ones are chosen."""
 
-    def __init__(self, request: Request) -> None:
-        config = request.config
+    def __init__(self, request: Request, tuned: TunedStep | None = None) -> None:
+        config, self._tuned = request.config, tuned
+        self._draw: Draw | None = None
         self.request, self.ids = request, request.input_ids
         self.rows, self.length = self.ids.shape
         self.last_tokens = self.ids.new_empty(0)
@@ -81,25 +84,30 @@ class Sequences:
 
     def extend(self, logits: torch.Tensor, likeliest: torch.Tensor | None = None) -> None:
         """Add one token to each row. `likeliest` is the argmax of `logits`, if that is at hand."""
-        config, processors = self.request.config, self.request.processors
-        if processors or config.return_dict_in_generate:
-            logits = logits.clone()
-        scores = processors(self.ids, logits)
-        if self._scores is not None:
-            self._scores += (scores,)
+        request = self.request
+        if not len(self.last_tokens) and request.config.do_sample and self._scores is None:
+            self._draw = draw_for(request.processors, logits, self._tuned)
         if self._logits is not None:
-            self._logits += (logits,)
-        if config.do_sample:
-            # Weights need not add up to one, and `softmax` gives a whole row to one block of the GPU.
-            tokens = torch.multinomial((scores - scores.amax(-1, keepdim=True)).exp_(), 1)[:, 0]
-        else:
-            tokens = scores.argmax(-1) if processors or likeliest is None else likeliest
+            self._logits += (logits.clone(),)
+        tokens = self._draw(self.ids, logits) if self._draw else self._choose(logits, likeliest)
         if self._pad is not None:
             tokens = torch.where(self.ended, self._pad, tokens)
         self.ids, self.last_tokens = torch.cat([self.ids, tokens[:, None]], dim=-1), tokens
         self.length += 1
         for criterion in self.criteria:
             self.ended = self.ended | criterion(self.ids, self._scores)
+
+    def _choose(self, logits: torch.Tensor, likeliest: torch.Tensor | None) -> torch.Tensor:
+        processors = self.request.processors
+        scores: torch.Tensor = processors(
+            self.ids, logits.clone() if processors or self._scores is not None else logits
+        )
+        if self._scores is not None:
+            self._scores += (scores,)
+        if self.request.config.do_sample:
+            # Weights need not add up to one, and `softmax` gives a whole row to one block of the GPU.
+            return torch.multinomial((scores - scores.amax(-1, keepdim=True)).exp_(), 1)[:, 0]
+        return scores.argmax(-1) if processors or likeliest is None else likeliest
 
     def drop_last(self) -> None:
         self.ids, self.length = self.ids[:, :-1].contiguous(), self.length - 1

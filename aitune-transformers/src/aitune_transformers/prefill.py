@@ -1,4 +1,4 @@
-"""The pass over the prompt. It runs the model's own code, so it needs no compiling and no copy of the weights."""
+"""The pass over the prompt, by the model's own code."""
 
 from __future__ import annotations
 
@@ -45,8 +45,7 @@ def _empty_cache(request: Request) -> Any:
     return cache
 
 
-def padded_prefill(model: Any, inputs: dict[str, torch.Tensor]) -> Prefilled:
-    """For a decoder's prompt that is padded on the right, which no earlier position can see."""
+def first_chunk(model: Any, inputs: dict[str, torch.Tensor]) -> Prefilled:
     cache = DynamicCache()
     return _result(model(**inputs, **{CACHE: cache}, use_cache=True, return_dict=True), cache)
 

@@ -10,7 +10,9 @@ from collections.abc import Callable
 import attrs
 import torch
 
-from aitune_transformers.prefill import Prefilled, padded_prefill, prefill, prefill_after
+from aitune.plugin import TunedStep
+from aitune_transformers.prefill import Prefilled, first_chunk, prefill_after
+from aitune_transformers.prefill_pass import compiled_pass, inputs_of, is_plain_text
 from aitune_transformers.request import Request
 
 logger = logging.getLogger("aitune")
@@ -61,15 +63,16 @@ class Prefixes:
     def prefill(
         self,
         request: Request,
-        version: object,
+        tuned: TunedStep,
+        whole_pass: Callable[[], Prefilled],
         agree: Callable[[torch.Tensor, torch.Tensor], bool],
         pause: Callable[[], None] | None = None,
     ) -> Prefilled:
-        """As a whole pass over a prompt that they `suit`. Its cache is kept, in place of that of its last turn.
+        """As `whole_pass` over a prompt that they `suit`. Its cache is kept, in place of that of its last turn.
 
         With `pause`, it goes in chunks and calls that between them. A whole pass is quicker where nobody waits.
         """
-        ids = request.input_ids[0].to("cpu", copy=True)
+        ids, version = request.input_ids[0].to("cpu", copy=True), tuned.module_version()
         with self._lock:
             if version is not self._version:
                 self._kept, self._version = [], version
@@ -77,23 +80,29 @@ class Prefixes:
         shared = earlier.shared_with(ids) if earlier else 0
         chunk = (CHUNK_TOKENS if request.input_ids.is_cpu else _CHUNK_TOKENS_ON_GPU) if pause else len(ids)
         ends = [*range(shared, len(ids), chunk), len(ids)]
-        done = self._go_on(request, earlier if shared else None, ends, pause) if shared or len(ends) > 2 else None
+        earlier = earlier if shared else None
+        done = self._go_on(request, tuned, earlier, ends, pause) if earlier or len(ends) > 2 else None
         if done is None or not self._is_sound:
-            whole = prefill(request)
+            whole = whole_pass()
             if done:
                 self._is_sound = agree(whole.logits, done.logits)
             done = whole
-        self._keep(ids, done, version, earlier if shared else None)
+        self._keep(ids, done, version, earlier)
         return done
 
     def _go_on(
-        self, request: Request, earlier: _Prefix | None, ends: list[int], pause: Callable[[], None] | None
+        self,
+        request: Request,
+        tuned: TunedStep,
+        earlier: _Prefix | None,
+        ends: list[int],
+        pause: Callable[[], None] | None,
     ) -> Prefilled | None:
         """From `earlier`'s cache up to the first of `ends`, with a pass to each of the others."""
         caches = [cache[:, :, :, : ends[0]] for cache in (earlier.keys, earlier.values)] if earlier else []
         for start, end in itertools.pairwise(ends):
             try:
-                done = _pass(request, caches, start, end)
+                done = _pass(request, tuned, caches, start, end)
             except Exception as error:  # if the input is at fault, the whole pass says so
                 logger.info("A prompt could not go on from a cache: %r", error)
                 return None
@@ -118,9 +127,12 @@ class Prefixes:
                 del self._kept[0]
 
 
-def _pass(request: Request, caches: list[torch.Tensor], start: int, end: int) -> Prefilled:
+def _pass(request: Request, tuned: TunedStep, caches: list[torch.Tensor], start: int, end: int) -> Prefilled:
+    past = dict(zip(("keys", "values"), caches, strict=False))
+    if is_plain_text(request) and (done := compiled_pass(tuned, inputs_of(request, start, end, past))):
+        return done
     assert request.positions is not None
     given = {name: request.arguments[name] for name in ("logits_to_keep",) if name in request.arguments}
     given |= {"input_ids": request.input_ids[:, start:end], "position_ids": request.positions[:, start:end]}
     given["attention_mask"] = None if request.mask is None else request.mask[:, :end]
-    return prefill_after(request.model, caches[0], caches[1], given) if caches else padded_prefill(request.model, given)
+    return prefill_after(request.model, caches[0], caches[1], given) if caches else first_chunk(request.model, given)

@@ -18,11 +18,14 @@ class SeededDraw:
     def __init__(self, seed: int) -> None:
         self._seed = seed
 
-    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    def generator(self, ids: torch.Tensor) -> torch.Generator:
+        """For the token after `ids`."""
         # The CPU's generator reads only 32 bits of a seed.
         mixed = random.Random(f"{self._seed} {ids.shape[1]}").getrandbits(63)
-        generator = torch.Generator(scores.device).manual_seed(mixed)
-        tokens = torch.multinomial(scores.softmax(-1), 1, generator=generator)
+        return torch.Generator(ids.device).manual_seed(mixed)
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        tokens = torch.multinomial(scores.softmax(-1), 1, generator=self.generator(ids))
         return torch.full_like(scores, -math.inf).scatter_(1, tokens, 0.0)
 
 

@@ -11,9 +11,9 @@ from transformers.cache_utils import Cache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from aitune_transformers.attention import fused_if_compiling
-from aitune_transformers.fixed_layer import FixedLayer
+from aitune_transformers.cache_layers import FixedLayer
 from aitune_transformers.hybrid import STATE, STATES, layer_kinds, layers_of, states_of, with_state_layers
-from aitune_transformers.layers import made_pure
+from aitune_transformers.layers import StepLayer, made_pure
 
 _PARAMETERS = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
 CACHE = "cache" if "cache" in _PARAMETERS else "past_key_values"
@@ -21,7 +21,7 @@ CACHE = "cache" if "cache" in _PARAMETERS else "past_key_values"
 
 
 def _layers(keys: torch.Tensor, values: torch.Tensor, filled: Any) -> list[FixedLayer]:
-    return [FixedLayer(keys[:, layer], values[:, layer], filled) for layer in range(keys.shape[1])]
+    return [FixedLayer(keys, values, layer, filled) for layer in range(keys.shape[1])]
 
 
 class DecodeStep(torch.nn.Module):
@@ -39,13 +39,10 @@ class DecodeStep(torch.nn.Module):
         self._kinds = layer_kinds(model.config.get_text_config(decoder=True))  # type: ignore[union-attr,operator]
 
     def expose_blocks(self) -> None:
-        """For a block-wise build, on its own copy of the modules.
-
-        Not on a GPU, where the whole step's kernels read the cache in place, and a layer's code would need a copy.
-        """
+        """For a block-wise build, on its own copy of the modules."""
         model: Any = self.model
-        if model.device.type == "cpu" and not model.config.is_encoder_decoder:
-            self.layers = made_pure(model)
+        if not model.config.is_encoder_decoder:
+            self.layers = made_pure(model, self._kinds, StepLayer)
 
     def forward(
         self,

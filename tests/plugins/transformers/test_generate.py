@@ -17,7 +17,7 @@ import aitune.torch as ait
 from aitune._runtime import dispatcher
 from aitune._runtime.module import state_of
 from aitune.errors import CorrectnessCheckError, NotCoveredError
-from aitune_transformers.decoder import same_code_tolerance
+from aitune_transformers.agreement import same_code_tolerance
 from aitune_transformers.request import Request
 from aitune_transformers.step import CACHE
 from support import ExportedProgram, Function, Snapshot, served, tuned

@@ -13,8 +13,12 @@ OPTIONS = {"max_new_tokens": 4, "min_new_tokens": 4, "return_dict_in_generate": 
 @pytest.fixture
 def computed(monkeypatch):
     """The number of tokens of each pass over a long prompt."""
-    lengths, whole, after = [], prefixes.prefill, prefixes.prefill_after
-    monkeypatch.setattr(prefixes, "prefill", lambda request: lengths.append(request.prompt_length) or whole(request))
+    lengths, go_on, after = [], prefixes.Prefixes.prefill, prefixes.prefill_after
+
+    def counted(self, request, tuned, whole, *rest):
+        return go_on(self, request, tuned, lambda: lengths.append(request.prompt_length) or whole(), *rest)
+
+    monkeypatch.setattr(prefixes.Prefixes, "prefill", counted)
     monkeypatch.setattr(prefixes, "prefill_after", lambda *a: lengths.append(a[3]["input_ids"].shape[1]) or after(*a))
     return lengths
 
