@@ -42,6 +42,11 @@ CASES: dict[str, tuple[list[str], dict[str, Any]]] = {
     "LFM2 1.2 B, a hybrid": (["eager"], {"family": "lfm2"}),
     "LLaVA 1.5 B, one picture": (["static"], {"family": "llava"}),
 }
+WHISPER = {"vocab_size": 51866, "num_mel_bins": 128, "d_model": 1280, "encoder_layers": 32, "decoder_layers": 4}
+WHISPER |= {f"{side}_attention_heads": 20 for side in ("encoder", "decoder")}
+WHISPER |= {f"{side}_ffn_dim": 5120 for side in ("encoder", "decoder")}
+SPEECH = {"Whisper large-v3-turbo, batch 1": 1, "Whisper large-v3-turbo, batch 16": 16}
+LONG_SAMPLE = 512
 THREADS = "16 threads, 32-token prompts"
 
 
@@ -50,13 +55,17 @@ def suite(folder: Path) -> list[Entry]:
 
     def entry(case: str, name: str, way: str, family: str = "llama", **arguments: Any) -> Entry:
         arguments |= {"way": way, "family": family, "path": str(folder / f"{family}.ait")}
-        return Entry(case, name, "generation:generator", arguments, 1 if way == "loaded" else 0)
+        builder = "generation:transcriber" if family == "whisper" else "generation:generator"
+        return Entry(case, name, builder, arguments, 1 if way == "loaded" else 0)
 
     entries: list[Entry] = []
     for case, (peers, arguments) in CASES.items():
         is_first = not entries or "family" in arguments
         entries += [entry(case, OURS, "ours" if is_first else "loaded", **arguments)]
         entries += [entry(case, {"static": STATIC, "eager": EAGER}[peer], peer, **arguments) for peer in peers]
+    for case, batch in SPEECH.items():
+        entries += [entry(case, OURS, "ours" if batch == 1 else "loaded", "whisper", batch=batch)]
+        entries += [entry(case, STATIC, "static", "whisper", batch=batch)]
     return [*entries, entry(THREADS, OURS, "loaded", calls=16, threads=16), entry(THREADS, IN_TURN, "loaded", calls=16)]
 
 
@@ -64,6 +73,9 @@ def _build(family: str) -> Any:
     import transformers as hf
 
     torch.manual_seed(0)
+    if family == "whisper":
+        with torch.device(DEVICE):
+            return hf.AutoModelForSpeechSeq2Seq.from_config(hf.WhisperConfig(**WHISPER), dtype=torch.float16).eval()
     config, loader = hf.Lfm2Config(**LFM2) if family == "lfm2" else hf.LlamaConfig(**LLAMA), hf.AutoModelForCausalLM
     if family == "llava":
         vision = hf.CLIPVisionConfig(**CLIP, image_size=PICTURE_SIZE, patch_size=PATCH_SIZE)
@@ -102,12 +114,18 @@ def generator(
         if family == "llava":
             ids = torch.nn.functional.pad(ids, ((PICTURE_SIZE // PATCH_SIZE) ** 2, 0), value=IMAGE_TOKEN)
             own["suppress_tokens"] = [IMAGE_TOKEN]  # random weights may choose it
-        own = {**pictures(len(ids)), **(options or {}), **own}
-        return target.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=NEW_TOKENS, **own)
+        own = {"max_new_tokens": NEW_TOKENS, **pictures(len(ids)), **(options or {}), **own}
+        return target.generate(ids, attention_mask=torch.ones_like(ids), **own)
+
+    def typical(ids: torch.Tensor) -> Any:
+        """A model with several cases is also shown sampling, from a longer prompt."""
+        if family == "llama":
+            generate(model, ids.repeat(1, LONG_SAMPLE // ids.shape[1]), **SAMPLING, max_new_tokens=4)
+        return generate(model, ids)
 
     start, fast = time.perf_counter(), model
     if way == "ours":
-        fast = ait.optimize(model, samples, inference_function=functools.partial(generate, model), **tune_options)
+        fast = ait.optimize(model, samples, inference_function=typical, **tune_options)
     elif way == "loaded":
         fast = ait.load(model, path)
     answer = functools.partial(generate, fast)
@@ -125,7 +143,37 @@ def generator(
         expected = model(result.sequences[:1, :-1], **pictures(1), logits_to_keep=NEW_TOKENS).logits[0]
         return error_of(expected, torch.stack([logits[0] for logits in result.logits]))
 
-    contestant = ready(call, start, error, fast if way == "ours" else None, 1)
+    return _contestant(way, fast, path, ready(call, start, error, fast if way == "ours" else None, 1))
+
+
+def transcriber(way: str, family: str, path: str, batch: int, **tune_options: Any) -> Contestant:
+    model = _build(family)
+    samples, clips = torch.randn(2 + batch, WHISPER["num_mel_bins"], 3000).to(DEVICE, model.dtype).split([2, batch])
+
+    def hear(target: Any, audio: torch.Tensor, count: int = NEW_TOKENS, **own: Any) -> Any:
+        return target.generate(audio, max_new_tokens=count, min_new_tokens=count, do_sample=False, **own)
+
+    start, fast = time.perf_counter(), model
+    if way == "static":
+        model.generation_config.cache_implementation = "static"
+        for layer in model.model.encoder.layers:
+            layer.compile()
+    elif way == "ours":
+        fast = ait.optimize(model, samples, inference_function=lambda audio: hear(model, audio, 16), **tune_options)
+    else:
+        fast = ait.load(model, path)
+
+    def error() -> float:
+        result = hear(fast, clips, return_dict_in_generate=True, output_logits=True)
+        expected = _build(family)(clips, decoder_input_ids=result.sequences[:, :-1]).logits[0, -NEW_TOKENS:]
+        return error_of(expected, torch.stack([logits[0] for logits in result.logits]))
+
+    return _contestant(
+        way, fast, path, ready(lambda: hear(fast, clips), start, error, fast if way == "ours" else None, 1)
+    )
+
+
+def _contestant(way: str, fast: Any, path: str, contestant: Contestant) -> Contestant:
     if way == "ours":
         ait.save(fast, path)
     elif way == "loaded":

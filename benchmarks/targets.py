@@ -129,6 +129,8 @@ def _generation(cases: dict[str, Case]) -> Iterator[Row]:
     yield Row("The same, with a 4,096-token prompt", gain("batch 1, 4,096-token prompt"), 2, 3)
     yield Row("The same, with 32 prompts of 512 tokens", gain("batch 32, 512-token prompts"), 2, 3)
     yield Row("The same, for a vision-language model", gain("LLaVA 1.5 B, one picture"), 1.5, 2.5)
+    yield Row("The same, for Whisper", gain("Whisper large-v3-turbo, batch 1"), 2.43)
+    yield Row("The same, for Whisper with 16 clips", gain("Whisper large-v3-turbo, batch 16"), 1.4)
     yield Row("`generate` with 4 beams, against eager", gain("4 beams"), 3, 6)
     yield Row("`generate` on a hybrid model, against eager", gain("LFM2 1.2 B, a hybrid"), 3, 6)
     yield Row("`generate` from 16 threads, against the same calls in turn", gain("16 threads, 32-token prompts"), 5, 10)
