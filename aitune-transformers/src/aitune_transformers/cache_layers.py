@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -13,23 +12,21 @@ class FixedLayer(CacheLayerMixin):  # type: ignore[misc]
     """One layer's keys and values at a fixed length. It shows a new entry in its place, but writes nothing.
 
     It gets all layers' caches. With its `number` as a tensor, one compiled layer reads any layer's part in place.
+    `here` marks the new entry's position.
     """
 
     is_compileable = True
     is_sliding = False  # a window is left to the mask
 
-    def __init__(self, keys: torch.Tensor, values: torch.Tensor, number: int | torch.Tensor, filled: Any) -> None:
+    def __init__(
+        self, keys: torch.Tensor, values: torch.Tensor, number: int | torch.Tensor, filled: Any, here: torch.Tensor
+    ) -> None:
         self.whole, self.filled, self.is_initialized = {"keys": keys, "values": values}, filled, True
         if isinstance(number, int):
             self.keys, self.values = keys[:, number], values[:, number]
         else:
             self.keys, self.values = (cache.index_select(1, number)[:, 0] for cache in (keys, values))
-
-    @functools.cached_property
-    def here(self) -> torch.Tensor:
-        """Where the new entry goes."""
-        here: torch.Tensor = (torch.arange(self.keys.shape[2], device=self.keys.device) == self.filled)[:, None]
-        return here
+        self.here = here
 
     def lazy_initialization(self, *_: Any) -> None:
         pass

@@ -151,7 +151,7 @@ class GenerationAdapter(ModelAdapter):
         except Exception as error:
             logger.info("%s keeps its own prefill: %r", type(self._model).__name__, error)
             return
-        if plain is not None and logits_agree(self._model.dtype, logits, plain):
+        if passes and plain is not None and logits_agree(self._model.dtype, logits, plain):
             record_passes(passes, request, self._findings.memory.prefixes.suit(request))
 
     def serve(self, step: TunedStep, /, *args: Any, **kwargs: Any) -> Any:

@@ -85,8 +85,7 @@ class StepLayer(PureLayer):
         self, held: dict[str, torch.Tensor], filled: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, dict[str, torch.Tensor]]:
         if "keys" in held:
-            layer: Any = FixedLayer(held["keys"], held["values"], self.number, filled)
-            layer.here = held["here"]
+            layer: Any = FixedLayer(held["keys"], held["values"], self.number, filled, held["here"])
         else:
             give_states(layer := LinearAttentionLayer(), held, filled)
         with fused_if_compiling():

@@ -12,6 +12,7 @@ from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogit
 
 from aitune.plugin import TunedStep
 from aitune_transformers.seeds import SeededDraw
+from aitune_transformers.torch_private import assert_on_device
 
 SAMPLER = "sampler"
 MAX_TOP_K = 64
@@ -99,7 +100,7 @@ class Draw:
         self._inputs["noise"].exponential_(generator=seeded.generator(ids) if seeded else None)
         tokens: torch.Tensor
         tokens, is_valid = self._code(**self._inputs | {"scores": scores})
-        torch._assert_async(is_valid, _INVALID)  # noqa: SLF001, since no public check leaves the GPU running
+        assert_on_device(is_valid, _INVALID)
         return tokens
 
 

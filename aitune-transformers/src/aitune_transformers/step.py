@@ -21,7 +21,8 @@ CACHE = "cache" if "cache" in _PARAMETERS else "past_key_values"
 
 
 def _layers(keys: torch.Tensor, values: torch.Tensor, filled: Any) -> list[FixedLayer]:
-    return [FixedLayer(keys, values, layer, filled) for layer in range(keys.shape[1])]
+    here = (torch.arange(keys.shape[3], device=keys.device) == filled)[:, None]
+    return [FixedLayer(keys, values, layer, filled, here) for layer in range(keys.shape[1])]
 
 
 class DecodeStep(torch.nn.Module):

@@ -19,7 +19,7 @@ from aitune._runtime.scope import diverted
 from aitune._search.candidates import recipes_for
 from aitune._search.config import Policy
 from aitune._search.explain import DRY_RUN
-from aitune._search.negligible import may_become_negligible
+from aitune._search.negligible import may_become_negligible, note_gain
 from aitune._search.options import Options
 from aitune._search.search import NOTHING_CORRECT, Search
 from aitune._spec.calls import inference
@@ -50,6 +50,8 @@ class Driver:
                 later = sum(map(_is_kept_time, firsts[done:])) + min(1, len(others))
                 first.upcoming = upcoming[done:]
                 plans[first] = self._find_plan(first, later)
+                if done == 1:
+                    note_gain(first, firsts[1:])
                 for search in others:
                     shared = follow(self.policies[search], search, first, plans[first]) if follow else None
                     plans[search] = shared or self._find_plan(search, later)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
+
+import attrs
 
 from aitune._base.host import launch_share
 from aitune._spec.graph import cloned
@@ -13,7 +16,7 @@ if TYPE_CHECKING:
 
 NEGLIGIBLE = "the module now takes too little of the whole call to be worth compiling"
 
-# Of the eager time of the pipeline's slowest module: a minor one's before any candidate, and a negligible one's after.
+# Of the tuned time of the pipeline's slowest module: a minor one's before any candidate, and a negligible one's after.
 _MINOR_SHARE, _NEGLIGIBLE_SHARE = 0.3, 0.1
 # A candidate that gains less has left the module bound by its kernels, which a compiler may still halve.
 _CLEAR_GAIN = 1.25
@@ -24,6 +27,13 @@ def is_negligible(search: Search) -> bool:
     gain = min(gains, default=0.0)
     limit = _NEGLIGIBLE_SHARE if gain > _CLEAR_GAIN else _NEGLIGIBLE_SHARE / 2
     return gain > 1 and search.config.share < min(_MINOR_SHARE, limit * gain)
+
+
+def note_gain(slowest: Search, others: Iterable[Search]) -> None:
+    """What the slowest module gained makes each of the others a larger part of the call."""
+    gains = [gain for trial in slowest.report.selected for size, gain in trial.speedup.items() if size in trial.serves]
+    for search in others:
+        search.config = attrs.evolve(search.config, share=search.config.share * min(gains, default=1.0))
 
 
 def may_become_negligible(search: Search) -> bool:

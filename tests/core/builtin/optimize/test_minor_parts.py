@@ -39,9 +39,10 @@ class Pipeline:
 def winners(monkeypatch):
     clock = Clock()
 
-    def tune(steps, cheap_ms):
+    def tune(steps, cheap_ms, compiled_ms=1):
         def offers(*_):
-            cheap, compiled = Paced("cheap", clock, lambda _: cheap_ms), Paced("compiled", clock, lambda _: 1)
+            cheap = Paced("cheap", clock, lambda _: cheap_ms)
+            compiled = Paced("compiled", clock, lambda _: compiled_ms)
             return candidates.Offers([Candidate(cheap, 99), Candidate(compiled, 80, min_seconds=10)], [])
 
         monkeypatch.setattr(candidates, "collect_offers", offers)
@@ -53,7 +54,11 @@ def winners(monkeypatch):
 
 
 def test_a_minor_part_that_is_fast_already_is_not_compiled(winners):
-    assert winners(steps=12, cheap_ms=3) == {"encoder": "cheap", "denoiser": "compiled"}
+    assert winners(steps=30, cheap_ms=3, compiled_ms=2.5) == {"encoder": "cheap", "denoiser": "compiled"}
+
+
+def test_it_is_once_the_main_part_has_become_much_faster(winners):
+    assert winners(steps=12, cheap_ms=3) == {"encoder": "compiled", "denoiser": "compiled"}
 
 
 @pytest.mark.parametrize(("steps", "cheap_ms"), [(1, 3), (12, 9), (40, 11)])
