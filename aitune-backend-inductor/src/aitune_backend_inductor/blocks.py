@@ -148,10 +148,10 @@ def block_candidates(target: Target, large: bool) -> list[Candidate]:
 
 
 def helper_blocks(target: Target) -> list[Candidate]:
-    """In the model's own precision, since a cast would copy the weights."""
+    """In the model's own precision, since a cast would copy the weights. No whole build would get the time instead."""
     if Blockwise.count_repeats(target.module) < 2:
         return []
-    return [Candidate(_blockwise(target, _is_half(target)), _PRIORITY, GROUP, _MIN_SECONDS)]
+    return [Candidate(_blockwise(target, _is_half(target), min_share=0.0), _PRIORITY, GROUP, _MIN_SECONDS)]
 
 
 def _is_half_convolution(node: torch.fx.Node) -> bool:
@@ -162,11 +162,11 @@ def _is_half(target: Target) -> bool:
     return bool(target.graph_spec.autocast) or any(weight.dtype in HALF for weight in target.module.parameters())
 
 
-def _blockwise(target: Target, is_half: bool) -> Blockwise:
+def _blockwise(target: Target, is_half: bool, min_share: float = _MIN_SHARE) -> Blockwise:
     if target.device.type == "cpu":
-        return Blockwise(BlockCompiler(), [OneDnnVariant()], min_share=_MIN_SHARE)
+        return Blockwise(BlockCompiler(), [OneDnnVariant()], min_share=min_share)
     first, *variants = _gpu_compilers(target) if target.device.type == "cuda" and is_half else [BlockCompiler()]
-    return Blockwise(first, [*map(PluginVariant, offered_rewrites(target.device)), *variants], min_share=_MIN_SHARE)
+    return Blockwise(first, [*map(PluginVariant, offered_rewrites(target.device)), *variants], min_share=min_share)
 
 
 def _gpu_compilers(target: Target) -> list[BlockCompiler]:

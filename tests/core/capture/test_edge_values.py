@@ -65,6 +65,28 @@ def test_a_value_on_which_rounding_decides_the_answer_rejects_nobody():
     assert served(fast) == (1, 0)
 
 
+def test_in_half_precision_a_candidate_may_be_as_far_off_on_a_value_as_eager_is_from_fp32():
+    def wave(x):
+        return torch.cos(x / 3) + 2
+
+    class RoundsOnce(Snapshot):
+        def infer(self, x):
+            return wave(x.float()).to(x.dtype)
+
+    class Wrong(Snapshot):
+        def infer(self, x):
+            return wave(x) * (2 if x.abs().max() > 50 else 1)
+
+    x = (DATA["x"] * 4).bfloat16()
+    large = x * 100
+    assert (RoundsOnce().infer(large) - wave(large)).norm() > 0.05 * wave(large).norm()
+    fast = tuned(Function(wave), x, RoundsOnce())
+    fast(x)
+    assert served(fast) == (1, 0)
+    with pytest.raises(CorrectnessCheckError, match="on large values"):
+        tuned(Function(wave), x, Wrong())
+
+
 def test_ties_may_be_broken_either_way():
     class LastOfEquals(Snapshot):
         def infer(self, x):

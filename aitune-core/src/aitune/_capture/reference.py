@@ -8,7 +8,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -87,6 +87,7 @@ class Reference:
         self.noise = self._compare_with_fp32(module, time.monotonic() + min(seconds, _FP32_SECONDS))
         self.volatile = frozenset(state.written())
         self._module = module
+        self._edge_noise: dict[Probe, float] = {}
 
     def _add_recorded(self, tensors: list[torch.Tensor]) -> Probe:
         probe = next((probe for probe in self.probes if probe.tensors is tensors), None)
@@ -167,15 +168,14 @@ class Reference:
             return 0.0
         device, failure = self.probes[0].tensors[0].device, ""
         errors: list[float] = []
-        wide = functools.cache(lambda: self._graph.caller(fp32_forward(module)))
+        wide = functools.cache(lambda: self._in_fp32(module))
         largest = max(probe.volume for probe in self.probes if probe.recorded)
         for index, probe in enumerate(self.probes):
             # In fp32, a made-up batch that is larger than the user's would set the peak of the tuning's memory.
             if errors and (time.monotonic() > deadline or probe.volume > largest):
                 continue
             try:
-                with torch.autocast(device.type, enabled=False):
-                    exact = wide()([widened(cloned(tensor)) for tensor in probe.tensors])
+                exact = wide()(probe)
                 errors.append(tensor_error(exact, probe.expected))
                 self.probes[index] = attrs.evolve(probe, exact=exact)
             except Exception as error:  # a smaller probe may still fit in memory
@@ -186,6 +186,25 @@ class Reference:
             self.why_no_fp32 = failure
             logger.info("No fp32 run of eager, so the plain tolerance applies: %s", failure)
         return max(errors, default=0.0)
+
+    def _in_fp32(self, module: torch.nn.Module) -> Callable[[Probe], Any]:
+        call = self._graph.caller(fp32_forward(module))
+
+        def answer(probe: Probe) -> Any:
+            with torch.autocast(probe.tensors[0].device.type, enabled=False):
+                return call([widened(cloned(tensor)) for tensor in probe.tensors])
+
+        return answer
+
+    def noise_on(self, edge: Probe) -> float:
+        """`noise` for one edge probe. It can be far larger, as where large keys make attention pick one of them."""
+        if self.noise and edge not in self._edge_noise:
+            self._edge_noise[edge] = 0.0
+            with contextlib.suppress(Exception):
+                error = floating_error(self._in_fp32(self._module)(edge), edge.expected, dtypes=False)
+                self._edge_noise[edge] = error if math.isfinite(error) else 0.0
+            release_memory(edge.tensors[0].device)
+        return self._edge_noise.get(edge, 0.0)
 
     @functools.cached_property
     def edge_probes(self) -> dict[str, Probe]:

@@ -71,7 +71,7 @@ class Evaluator:
                 cause = f"no allowance for eager's own rounding, since it did not run in fp32: {why_no_fp32}"
                 raise CorrectnessCheckError(f"{error}, with {cause}", error.error) from None
             if not backend.transparent:
-                _check_edge_values(task, backend, check)
+                _check_edge_values(task, backend, check, is_default)
                 check = attrs.evolve(check, trace=task.reference.trace, needs_no_grad=task.reference.needs_no_grad)
         return Variant(backend, task.module, task.spec, check, task.reference.volatile)
 
@@ -150,7 +150,7 @@ def _judge(answers: Answers, tolerance: Tolerance, noise: float) -> CheckResult:
     return CheckResult(worst, frozenset(probe.shapes for probe, _ in answers), serving, portable)
 
 
-def _check_edge_values(task: Task, backend: Backend, check: CheckResult) -> None:
+def _check_edge_values(task: Task, backend: Backend, check: CheckResult, allows_noise: bool) -> None:
     assert check.tolerance is not None and check.error is not None
     run, rounds = runner_of(backend, task.spec), check.error > _FP32_ERROR
     # A user's own metric, and quantisation that the user admitted, are meant for values like the samples'.
@@ -174,7 +174,9 @@ def _check_edge_values(task: Task, backend: Backend, check: CheckResult) -> None
         ):
             continue  # an underflow, of an answer that is as good as zero
         try:
-            Tolerance(limit).accept(floating_error(probe.expected, answer))
+            distance = floating_error(probe.expected, answer)
+            noise = task.reference.noise_on(probe) if allows_noise and distance > limit else 0.0
+            Tolerance(max(limit, 3 * noise)).accept(distance)
         except CorrectnessCheckError as error:
             raise CorrectnessCheckError(f"on {name}, {error}", error.error) from None
 

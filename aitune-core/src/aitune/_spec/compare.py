@@ -68,9 +68,9 @@ def tensor_error(reference: Any, output: Any) -> float:
     return max((_error(*pair) for pair in paired(reference, output, dtypes=False)), default=0.0)
 
 
-def floating_error(reference: Any, output: Any) -> float:
+def floating_error(reference: Any, output: Any, dtypes: bool = True) -> float:
     """`relative_error` less the integers, which on made-up inputs show only how ties are broken."""
-    pairs = [pair for pair in paired(reference, output) if pair[1].is_floating_point() or pair[1].is_complex()]
+    pairs = [p for p in paired(reference, output, dtypes) if p[1].is_floating_point() or p[1].is_complex()]
     return max((_error(*pair) for pair in pairs), default=0.0)
 
 
