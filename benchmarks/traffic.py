@@ -124,9 +124,11 @@ def _many_callers(call: Callable[[Any], Any], merged: Callable[[Any], Any], inpu
     threads = [_in_threads_s(call, inputs) for _ in range(5)]
     in_turn = [_pass_s(call, inputs) for _ in range(15)][-5:]
     batched = [_in_threads_s(merged, inputs) for _ in range(5)]
-    time.sleep(2)  # until the batching thread has ended, since it keeps its cores
-    print(threads, in_turn, batched, flush=True)
-    times = {"threads_s": threads, "in_turn_s": in_turn, "batched_s": batched}
+    no_model = ait.batched(lambda **batch: batch["attention_mask"])
+    floor = [_in_threads_s(lambda batch: no_model(**batch), inputs) for _ in range(5)]
+    time.sleep(2)  # until the batching threads have ended, since they keep their cores
+    print(threads, in_turn, batched, floor, flush=True)
+    times = {"threads_s": threads, "in_turn_s": in_turn, "batched_s": batched, "no_model_s": floor}
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
