@@ -12,6 +12,7 @@ import torch
 
 import aitune.torch as ait
 from benchmarks.arena import Entry
+from benchmarks.floor import bytes_read
 from benchmarks.forward import error_of
 from benchmarks.worker import Contestant
 from benchmarks.workloads import EAGER, OURS, ready
@@ -143,7 +144,11 @@ def generator(
         expected = model(result.sequences[:1, :-1], **pictures(1), logits_to_keep=NEW_TOKENS).logits[0]
         return error_of(expected, torch.stack([logits[0] for logits in result.logits]))
 
-    return _contestant(way, fast, path, ready(call, start, error, fast if way == "ours" else None, 1))
+    contestant = ready(call, start, error, fast if way == "ours" else None, 1)
+    if fast is not model and calls == max(1, threads):
+        cache = answer(prompts[0], return_dict_in_generate=True).past_key_values
+        contestant.facts["bytes_read"] = bytes_read(model, cache, NEW_TOKENS, calls)
+    return _contestant(way, fast, path, contestant)
 
 
 def transcriber(way: str, family: str, path: str, batch: int, **tune_options: Any) -> Contestant:
@@ -168,9 +173,11 @@ def transcriber(way: str, family: str, path: str, batch: int, **tune_options: An
         expected = _build(family)(clips, decoder_input_ids=result.sequences[:, :-1]).logits[0, -NEW_TOKENS:]
         return error_of(expected, torch.stack([logits[0] for logits in result.logits]))
 
-    return _contestant(
-        way, fast, path, ready(lambda: hear(fast, clips), start, error, fast if way == "ours" else None, 1)
-    )
+    contestant = ready(lambda: hear(fast, clips), start, error, fast if way == "ours" else None, 1)
+    if fast is not model:
+        cache = hear(fast, clips, return_dict_in_generate=True).past_key_values
+        contestant.facts["bytes_read"] = bytes_read(model, cache, NEW_TOKENS)
+    return _contestant(way, fast, path, contestant)
 
 
 def _contestant(way: str, fast: Any, path: str, contestant: Contestant) -> Contestant:

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 import aitune.torch as ait
 from aitune._checkpoint import load as loading
 from benchmarks import large_models
+from benchmarks.floor import bytes_read
 from benchmarks.forward import error_of, one_at_a_time
 from benchmarks.worker import Contestant, timed, wait
 from benchmarks.workloads import ready
@@ -179,4 +180,6 @@ def language_model(way: str, path: str, tiny: bool, **tune_options: Any) -> Cont
     contestant.facts |= facts
     if way == "ours":
         contestant.extras["save"] = lambda: timed(lambda: ait.save(fast, path))
+        cache = generate(fast, prompt, return_dict_in_generate=True).past_key_values
+        contestant.facts["bytes_read"] = bytes_read(model, cache, NEW_TOKENS)
     return contestant

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from benchmarks.chart import bar_chart
+from benchmarks.floor import floor_ms
 from benchmarks.results_file import RESULTS
 from benchmarks.suites import AGAIN, COMPILED, EAGER, FP16_COMPILED, OURS
 from benchmarks.targets import Row, best, rows
@@ -84,6 +85,16 @@ def _contestants(results: Results) -> str:
     head = ["Case", "Contestant", "ms", "Against AITune", "Error", "Build, s", "Peak MB"]
     chosen_for = [(f"`{winner}`", "; ".join(titles)) for winner, titles in winners.items()]
     return "\n\n".join([_host(results), _table(head, lines), _table(["Winner", "In"], chosen_for)])
+
+
+def _floors(runs: list[Results]) -> str:
+    lines = [
+        [title, f"{case[OURS]['ms']:.0f}", f"{floor:.0f}", f"{floor / case[OURS]['ms']:.0%}"]
+        for results in runs
+        for title, case in results["cases"].items()
+        if (floor := floor_ms(results, case.get(OURS, {})))
+    ]
+    return _table(["Case", "AITune, ms", "Floor, ms", "Floor reached"], lines)
 
 
 def _large(results: Results) -> str:
@@ -270,6 +281,7 @@ def render() -> None:
     parts |= {name: _contestants(results[name]) for name in compared if name in results}
     parts["soak"] = _soaks([soak for name, soak in results.items() if name.startswith("soak")])
     parts["serving"] = _serving([results[name] for name in ("serving_cpu", "serving_cuda") if name in results])
+    parts["floors"] = _floors([results[name] for name in ("generation", "large") if name in results])
     own_tables = {"sweep": _sweep, "traffic_cpu": _traffic, "serving_soak_cpu": _serving_soak}
     own_tables |= {"traffic_gpu": _traffic_gpu, "recipes": _recipes, "guards": _guards, "quality": _quality}
     own_tables |= {"step_reuse": _step_reuse, "prompt_lookup": _prompt_lookup, "same_text": _same_text}

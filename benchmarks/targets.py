@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from benchmarks.floor import floor_ms
 from benchmarks.suites import (
     AGAIN,
     AGREEMENT,
@@ -246,6 +247,12 @@ def _large(cases: dict[str, Case]) -> Iterator[Row]:
         yield Row(f"{title}: memory held, against eager", ratio(ours, eager, "held_mb"), 1.1, 1.02, True)
 
 
+def _floor(results: dict[str, Any]) -> Iterator[Row]:
+    for title, case in results["cases"].items():
+        if floor := floor_ms(results, case.get(OURS, {})):
+            yield Row(f"{title}: the share of the bandwidth floor that it reaches", floor / case[OURS]["ms"], 0.8, 0.9)
+
+
 def rows(results: dict[str, dict[str, Any]]) -> list[Row]:
     readers: dict[str, Callable[[Any], Iterator[Row]]] = {
         "gpu": _gpu,
@@ -266,4 +273,5 @@ def rows(results: dict[str, dict[str, Any]]) -> list[Row]:
         "blocks": _blocks,
         "large": _large,
     }
-    return [row for suite, read in readers.items() if suite in results for row in read(results[suite]["cases"])]
+    found = [row for suite, read in readers.items() if suite in results for row in read(results[suite]["cases"])]
+    return [*found, *_floor(results["large"])] if "large" in results else found
