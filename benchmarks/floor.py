@@ -11,7 +11,7 @@ BANDWIDTH = {"NVIDIA H100 80GB HBM3": 3.0e12, "NVIDIA H200": 4.3e12}
 
 
 def bytes_read(model: Any, cache: Any, new_tokens: int, calls: int = 1) -> int:
-    """`cache` is what one call left. Several `calls` count as one batch. An encoder and a prefill's work are left out."""
+    """`cache` is what one call left. Several `calls` count as one batch. Encoding and prefill are left out."""
     decoder = model.get_decoder()
     tables = [part.weight for part in decoder.modules() if isinstance(part, torch.nn.Embedding)]
     weights = (set(decoder.parameters()) - set(tables)) | {model.get_output_embeddings().weight}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import torch
@@ -98,10 +98,9 @@ class Draw:
         earlier, seeded = self._sampling.earlier, self._sampling.seeded
         scores = earlier(ids, logits.clone()).float().contiguous() if earlier else logits
         self._inputs["noise"].exponential_(generator=seeded.generator(ids) if seeded else None)
-        tokens: torch.Tensor
         tokens, is_valid = self._code(**self._inputs | {"scores": scores})
         assert_on_device(is_valid, _INVALID)
-        return tokens
+        return cast(torch.Tensor, tokens)
 
 
 def draw_for(processors: Sequence[Any], logits: torch.Tensor, tuned: TunedStep | None) -> Draw | None:
