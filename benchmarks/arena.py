@@ -92,22 +92,31 @@ def compete(entries: list[Entry], folder: Path, parallel: int, build_limit_s: fl
         list(pool.map(lambda worker: worker.ask("import", worker.entry.builder), workers))
         for stage in sorted({entry.stage for entry in entries}):
             list(pool.map(lambda w: w.build(deadline), [w for w in workers if w.entry.stage == stage]))
-        ready = [worker for worker in workers if "failed" not in worker.entry.result]
-        for case in dict.fromkeys(entry.case for entry in entries):
-            _measure([worker for worker in ready if worker.entry.case == case])
-            yield
-        for extra in sorted({extra for entry in entries for extra in entry.extras}):
-            asked = [worker for worker in ready if extra in worker.entry.extras]
-            for worker, reply in zip(asked, pool.map(methodcaller("ask", extra), asked), strict=True):
-                worker.entry.result[extra] = reply
-            yield
-        unweighed = [worker for worker in ready if "held_mb" not in worker.entry.result]
-        _weigh([worker for worker in unweighed if "torch_held_mb" in worker.entry.result])
-        yield
+            waiting = {entry.case for entry in entries if entry.stage > stage}
+            cases = {entry.case for entry in entries if entry.stage == stage} - waiting
+            yield from _finish([worker for worker in workers if worker.entry.case in cases], pool)
     finally:
         for worker in workers:
             worker.close()
         pool.shutdown()  # only now: its threads wait for the workers
+
+
+def _finish(workers: list[_Worker], pool: ThreadPoolExecutor) -> Iterator[None]:
+    """Measure cases whose contestants are all built, and end those, which leaves later stages their memory."""
+    ready = [worker for worker in workers if "failed" not in worker.entry.result]
+    for case in dict.fromkeys(worker.entry.case for worker in workers):
+        _measure([worker for worker in ready if worker.entry.case == case])
+        yield
+    for extra in sorted({extra for worker in workers for extra in worker.entry.extras}):
+        asked = [worker for worker in ready if extra in worker.entry.extras]
+        for worker, reply in zip(asked, pool.map(methodcaller("ask", extra), asked), strict=True):
+            worker.entry.result[extra] = reply
+        yield
+    unweighed = [worker for worker in ready if "held_mb" not in worker.entry.result]
+    _weigh([worker for worker in unweighed if "torch_held_mb" in worker.entry.result])
+    for worker in workers:
+        worker.close()
+    yield
 
 
 def _weigh(workers: list[_Worker]) -> None:

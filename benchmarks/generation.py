@@ -52,12 +52,12 @@ THREADS = "16 threads, 32-token prompts"
 
 
 def suite(folder: Path) -> list[Entry]:
-    """The peers are built before tuning starts to measure."""
+    """Tuning comes first. The rest are built in two stages, since they would not all fit in 80 GB."""
 
     def entry(case: str, name: str, way: str, family: str = "llama", **arguments: Any) -> Entry:
         arguments |= {"way": way, "family": family, "path": str(folder / f"{family}.ait")}
         builder = "generation:transcriber" if family == "whisper" else "generation:generator"
-        return Entry(case, name, builder, arguments, 1 if way == "loaded" else 0)
+        return Entry(case, name, builder, arguments, 0 if way == "ours" else 2 if family == "llama" else 1)
 
     entries: list[Entry] = []
     for case, (peers, arguments) in CASES.items():
@@ -67,7 +67,9 @@ def suite(folder: Path) -> list[Entry]:
     for case, batch in SPEECH.items():
         entries += [entry(case, OURS, "ours" if batch == 1 else "loaded", "whisper", batch=batch)]
         entries += [entry(case, STATIC, "static", "whisper", batch=batch)]
-    return [*entries, entry(THREADS, OURS, "loaded", calls=16, threads=16), entry(THREADS, IN_TURN, "loaded", calls=16)]
+    entries += [entry(THREADS, OURS, "loaded", calls=16, threads=16), entry(THREADS, IN_TURN, "loaded", calls=16)]
+    qwen = {"way": "ours", "path": "", "tiny": False}
+    return [*entries, Entry("Qwen3 8 B, batch 1", OURS, "large_contestants:language_model", qwen)]
 
 
 def _build(family: str) -> Any:

@@ -87,10 +87,9 @@ def _contestants(results: Results) -> str:
     return "\n\n".join([_host(results), _table(head, lines), _table(["Winner", "In"], chosen_for)])
 
 
-def _floors(runs: list[Results]) -> str:
+def _floors(results: Results) -> str:
     lines = [
         [title, f"{case[OURS]['ms']:.0f}", f"{floor:.0f}", f"{floor / case[OURS]['ms']:.0%}"]
-        for results in runs
         for title, case in results["cases"].items()
         if (floor := floor_ms(results, case.get(OURS, {})))
     ]
@@ -281,7 +280,8 @@ def render() -> None:
     parts |= {name: _contestants(results[name]) for name in compared if name in results}
     parts["soak"] = _soaks([soak for name, soak in results.items() if name.startswith("soak")])
     parts["serving"] = _serving([results[name] for name in ("serving_cpu", "serving_cuda") if name in results])
-    parts["floors"] = _floors([results[name] for name in ("generation", "large") if name in results])
+    if "generation" in results:
+        parts["floors"] = _floors(results["generation"])
     own_tables = {"sweep": _sweep, "traffic_cpu": _traffic, "serving_soak_cpu": _serving_soak}
     own_tables |= {"traffic_gpu": _traffic_gpu, "recipes": _recipes, "guards": _guards, "quality": _quality}
     own_tables |= {"step_reuse": _step_reuse, "prompt_lookup": _prompt_lookup, "same_text": _same_text}

@@ -248,9 +248,9 @@ def _large(cases: dict[str, Case]) -> Iterator[Row]:
 
 
 def _floor(results: dict[str, Any]) -> Iterator[Row]:
-    for title, case in results["cases"].items():
-        if floor := floor_ms(results, case.get(OURS, {})):
-            yield Row(f"{title}: the share of the bandwidth floor that it reaches", floor / case[OURS]["ms"], 0.8, 0.9)
+    ours = results["cases"].get("Qwen3 8 B, batch 1", {}).get(OURS, {})
+    floor = floor_ms(results, ours)
+    yield Row("Qwen3 8 B: reading its weights once a token, against `generate`", floor and floor / ours["ms"], 0.8, 0.9)
 
 
 def rows(results: dict[str, dict[str, Any]]) -> list[Row]:
@@ -274,4 +274,4 @@ def rows(results: dict[str, dict[str, Any]]) -> list[Row]:
         "large": _large,
     }
     found = [row for suite, read in readers.items() if suite in results for row in read(results[suite]["cases"])]
-    return [*found, *_floor(results["large"])] if "large" in results else found
+    return [*found, *_floor(results["generation"])] if "generation" in results else found
