@@ -101,6 +101,8 @@ class BlockCompiler(TorchInductorAotBackend):
 class OneDnnVariant(BlockCompiler):
     """For a CPU. Which library has the faster fp32 matmul depends on the CPU's maker."""
 
+    backend_id = TorchInductorAotBackend.backend_id
+
     def __init__(self) -> None:
         super().__init__(rewrites=("onednn_linears",))
 
@@ -117,6 +119,8 @@ class OneDnnVariant(BlockCompiler):
 
 class PluginVariant(BlockCompiler):
     """With another plugin's rewrite. It declines a block that the rewrite does not suit."""
+
+    backend_id = TorchInductorAotBackend.backend_id
 
     def __init__(self, name: str) -> None:
         super().__init__()
