@@ -101,7 +101,7 @@ class BlockCompiler(TorchInductorAotBackend):
 class OneDnnVariant(BlockCompiler):
     """For a CPU. Which library has the faster fp32 matmul depends on the CPU's maker."""
 
-    backend_id = TorchInductorAotBackend.backend_id
+    backend_id = "aitune_backend_inductor.blocks:OneDnnVariant"  # as checkpoints have it
 
     def __init__(self) -> None:
         super().__init__(rewrites=("onednn_linears",))

@@ -71,8 +71,10 @@ class Request:
             return "generate was asked for attentions or hidden states"
         if self.layer_kinds and ATTENTION not in self.layer_kinds:
             return "it has no attention layer"
-        if not arguments.get("use_cache") or not _is_default_cache(arguments.get(CACHE), self.layer_kinds):
-            return "generate got a cache of its own, or none"
+        if not arguments.get("use_cache"):
+            return "generate got use_cache=False"
+        if not _is_default_cache(arguments.get(CACHE), self.layer_kinds):
+            return "generate got a cache of its own"
         if config.is_assistant or config.prefill_chunk_size:
             return "generate runs as an assistant, or prefills in chunks"
         if self.input_ids.device != self.model.device or torch.is_autocast_enabled(self.input_ids.device.type):
@@ -81,8 +83,10 @@ class Request:
             return "generate got both input_ids and inputs_embeds"
         if any(given is not None and given.shape[1:] != (self.prompt_length,) for given in (self.mask, self.positions)):
             return "the mask or the positions are not laid out like the prompt"
-        if self.criteria.max_length is None or self.new_tokens < 2 or not len(self.input_ids) * self.prompt_length:
-            return "generate has no prompt, no limit on its length, or one token to add"
+        if self.criteria.max_length is None or not len(self.input_ids) * self.prompt_length:
+            return "generate has no prompt, or no limit on its length"
+        if self.new_tokens < 2:
+            return "generate has only one token to add"
         vocabulary = getattr(self._text_config, "vocab_size", math.inf)
         if len(self.input_ids) > 1 and not 0 <= (config.pad_token_id or 0) < vocabulary:
             return "pad_token_id is not in the vocabulary"

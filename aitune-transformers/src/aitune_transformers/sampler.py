@@ -18,6 +18,7 @@ SAMPLER = "sampler"
 MAX_TOP_K = 64
 # Filtering fewer scores than this costs less than the sampler's own operators.
 _MIN_VOCABULARY = 4096
+_SCAN_BLOCK = 512
 _INVALID = "probability tensor contains either `inf`, `nan` or element < 0"  # as `torch.multinomial` says
 
 
@@ -54,10 +55,18 @@ class Sampler(torch.nn.Module):
         ahead = torch.where(top[:, None] > top[:, :, None], above[:, None], 0.0).sum(-1)
         edge = torch.where((top >= lowest) & (ahead < wanted), top, peak).amin(-1, keepdim=True)
         room = (wanted - torch.where(top > edge, above, 0.0).sum(-1, keepdim=True)) / weight(edge)
-        ties = (scores == edge).int()
-        later_ties = ties.sum(-1, keepdim=True) - ties.cumsum(-1)
+        later_ties = _count_later(scores == edge)
         is_kept = (scores > edge) | ((scores == edge) & ((later_ties < room) | (later_ties == 0)))
         return (torch.where(is_kept, weight(scores), 0.0) / noise).argmax(-1), peak.isfinite().all()
+
+
+def _count_later(marks: torch.Tensor) -> torch.Tensor:
+    """For each place, the marks after it in its row. In blocks, since Inductor in torch 2.11 fails on a long scan."""
+    length = marks.shape[1]
+    blocks = torch.nn.functional.pad(marks.int(), (0, -length % _SCAN_BLOCK)).unflatten(1, (-1, _SCAN_BLOCK))
+    counts = blocks.sum(-1)
+    from_here = counts.sum(-1, keepdim=True) - counts.cumsum(-1) + counts
+    return (from_here[:, :, None] - blocks.cumsum(-1)).flatten(1)[:, :length]
 
 
 @attrs.frozen

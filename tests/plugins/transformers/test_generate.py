@@ -185,7 +185,7 @@ def test_scores_logits_and_the_cache_are_returned_and_not_overwritten(name, devi
     ("options", "reason"),
     [
         ({"prompt_lookup_num_tokens": 2}, "not tuned"),
-        ({"use_cache": False}, "cache of its own, or none"),
+        ({"use_cache": False}, "use_cache=False"),
         ({"cache_implementation": "static", "disable_compile": True, "return_dict_in_generate": True}, "its own"),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, "output_hidden_states"),
         ({"is_causal": False}, "generate got is_causal"),

@@ -4,6 +4,7 @@ import copy
 import itertools
 import pickle
 
+import attrs
 import numpy as np
 import pytest
 import torch
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import aitune.torch as ait
+from aitune._search.run import Run
 from aitune.torch.tune_strategy import FastestStrategy
 from aitune_transformers.length_groups import _cheapest_lengths
 from pretrained_support import SIZES, bert, save_model
@@ -83,6 +85,23 @@ def tuned_classifier(model, **options):
 def embedders(tmp_path):
     folder = str(save_model("embedder", tmp_path / "model"))
     return SentenceTransformer(folder, device="cpu"), optimized(SentenceTransformer(folder, device="cpu"), TEXTS)
+
+
+def test_a_function_that_calls_the_old_reference_is_timed_and_grouped_too():
+    model = classifier()
+    report = ait.get_report(tuned_classifier(model, inference_function=lambda **batch: model(**batch)))
+    assert NOTE in str(report) and report.speedup > 3
+
+
+def test_the_report_says_if_there_was_no_time_to_try_it(monkeypatch):
+    whole_call_check, checks = Run.whole_call_check, itertools.count()
+    monkeypatch.setattr(
+        Run,
+        "whole_call_check",
+        lambda *args: attrs.evolve(whole_call_check(*args), last_moment=0) if next(checks) else whole_call_check(*args),
+    )
+    report = ait.get_report(tuned_classifier(classifier()))
+    assert "too little time" in report.notes[0] and report.speedup < 3
 
 
 def test_embeddings_are_eagers_and_count_as_one_call_also_after_a_load(embedders):

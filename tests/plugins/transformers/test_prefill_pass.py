@@ -99,7 +99,7 @@ def test_new_weights_are_followed(tune):
 @pytest.mark.gpu
 def test_at_the_defaults_a_gpu_gets_a_compiled_prefill_and_sampler():
     def llama():
-        return build("llama", "cuda", vocab_size=5000, max_position_embeddings=4096).half()
+        return build("llama", "cuda", vocab_size=50_000, max_position_embeddings=4096).half()
 
     def generate(target, batch):
         torch.manual_seed(1)

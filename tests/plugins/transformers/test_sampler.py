@@ -28,6 +28,7 @@ def awkward_scores():
 
 @pytest.mark.parametrize(("top_k", "top_p"), list(itertools.product([1, 7, 64], [None, 0.0, 0.333, 0.917])))
 def test_it_keeps_the_tokens_that_transformers_keeps_ties_included(top_k, top_p, monkeypatch):
+    monkeypatch.setattr("aitune_transformers.sampler._SCAN_BLOCK", 48)
     sort = torch.sort  # whose order of ties is only promised so
     monkeypatch.setattr(torch, "sort", lambda x, descending: sort(x, descending=descending, stable=True))
     scores, processors = awkward_scores(), warpers(0.8, top_k, top_p)

@@ -54,6 +54,8 @@ _RECORD_SECONDS, _RECORD_SHARE = 15.0, 0.1
 _PROBE_SHARE = 0.05
 # One call to compare answers and two to time, within this share of the budget.
 _WHOLE_CALLS, _WHOLE_CALL_SHARE = 3, 0.2
+# Enough to time it well, and again in parts, where that takes no more than this share.
+_MORE_CALLS, _MORE_CALLS_SHARE = 24, 0.1
 # Enough for every class of sizes of a text encoder on a small CPU.
 _WARM_UP_SECONDS = 15.0
 # Output capture is process-wide, and two runs would spoil each other's timings.
@@ -123,7 +125,9 @@ class Run:
 
     def _keep_time_for_whole_call(self) -> None:
         call_s = min(self.recorders[0].call_seconds.get(self.usual_size, [0.0]))
-        kept = min(_WHOLE_CALLS * call_s, _WHOLE_CALL_SHARE * max(0.0, self.config.seconds_left()))
+        left = max(0.0, self.config.seconds_left())
+        least = min(_WHOLE_CALLS * call_s, _WHOLE_CALL_SHARE * left)
+        kept = max(least, min(_MORE_CALLS * call_s, _MORE_CALLS_SHARE * left))
         self.config = attrs.evolve(self.config, deadline=self.config.deadline - kept)
 
     def learn(self, recordings: Mapping[WrapperState, Recording]) -> Searches:
@@ -240,6 +244,11 @@ class Run:
     def explain_fallbacks(self) -> None:
         winners = self.winners()
         warn_of_fallbacks(self.searches, winners)
+        for wrapped, own in self.searches.items():
+            late = [search for search in own if search.is_cut_short and not search.report.selected]
+            if winners and wrapped.is_helper and late:
+                calls = "" if len(late) == len(own) else " for some kinds of call"
+                self.report.notes.append(f"{wrapped.name} is not compiled{calls}, since time_budget_s ran out")
         if not winners and not self.options.dry_run and not any(wrapped.approximated for wrapped in self.searches):
             searches = [search for own in self.searches.values() for search in own if not search.task.is_helper]
             self.report.needed_budget_s = needed_budget_s(searches, self.options.time_budget_s, self.report.phases)

@@ -79,10 +79,10 @@ def optimize(
         if not whole:  # otherwise recording sees to both
             stack.enter_context(_on_device(obj, outermost(places), options))
             stack.enter_context(preserved_state(outermost(places)))
+        served = through_wrapper(function, result) if may_bypass_wrapper else function
         lossy, budget_s = None, options.time_budget_s
         if quality and not options.dry_run:
-            judged = through_wrapper(function, result) if may_bypass_wrapper else function
-            lossy = QualityTuning(quality, placement, judged, batches, outermost(places), budget_s)
+            lossy = QualityTuning(quality, placement, served, batches, outermost(places), budget_s)
             batches = lossy.calibration
             options = attrs.evolve(options, time_budget_s=budget_s and EXACT_SHARE * budget_s)
 
@@ -92,11 +92,11 @@ def optimize(
                 placement.prune(run.winners())
 
         def improve(run: Run) -> None:
-            try_lossless(run, placement, function, batches)  # first, so that lossy code is judged as it will serve
+            try_lossless(run, placement, served, batches)  # first, so that lossy code is judged as it will serve
             if lossy:
                 lossy.improve(run)
 
-        report = run_tuning(options, find_plans, function, improve)
+        report = run_tuning(options, find_plans, served, improve)
         if is_module and not options.dry_run and not any(w.report for w in required_wrappers(result).values()):
             state_of(result).report = report  # only its parts were tried, and their wrappers are gone
     return result

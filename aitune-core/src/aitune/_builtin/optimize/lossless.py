@@ -36,19 +36,28 @@ def try_lossless(run: Run, placement: Placement, function: Callable[..., Any], b
     samples = [copied(s, run.options.device) for s in itertools.islice(batches.calls(run.usual_size), _CHECKED_BATCHES)]
     with phase("whole_call", spent=run.report.phases), batch_of(run.usual_size):
         for wrapped, approximation in _offers(run, placement, check, samples):
-            if wrapped.approximated or time.monotonic() > check.last_moment:
+            if wrapped.approximated:
                 continue
             wrapped.approximate(approximation)
             approximation.attach(placement.obj)
             is_kept = False
             try:
-                is_kept = _is_right(run, check, wrapped, samples) and _is_faster(run, check, batches)
+                is_right = _has_time(run, check) and _is_right(run, check, wrapped, samples)
+                is_kept = is_right and _is_faster(run, check, batches)
             finally:
                 if not is_kept:
                     approximation.detach(placement.obj)
                     wrapped.approximate(None)
             if is_kept:
                 run.report.notes.append(f"{wrapped.name}: {approximation.describe()}")
+            elif not _has_time(run, check):
+                late = "time_budget_s left too little time to try this"
+                run.report.notes.append(f"{wrapped.name}: {late}: {approximation.describe()}")
+
+
+def _has_time(run: Run, check: WholeCallCheck) -> bool:
+    call_s = min(run.recorders[0].call_seconds.get(run.usual_size) or [0.0])
+    return time.monotonic() + 2 * call_s <= check.last_moment
 
 
 def _offers(
