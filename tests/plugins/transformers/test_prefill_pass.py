@@ -8,6 +8,8 @@ from generators import build, prompts
 
 import aitune.torch as ait
 from aitune import hookimpl
+from aitune._search.config import SearchConfig
+from aitune._search.driver import Driver
 from aitune.plugin import Blockwise
 from aitune.torch.backend import TorchEagerBackend
 from aitune_transformers.prefill_pass import PrefillPass
@@ -86,6 +88,20 @@ def test_a_model_that_prepares_its_prompt_in_its_own_way_keeps_that(tune):
     assert names(tune(model)) == ["generate"]
     loaded = ait.load(model, "plain.ait")
     assert [layers_run(loaded, model, prompts(model, 30, 30)) for _ in range(2)] == [2, 0]
+
+
+def test_the_report_says_if_the_time_budget_left_it_out(tune, monkeypatch):
+    left = SearchConfig.seconds_left
+    find_plan = Driver._find_plan
+
+    def late_for_helpers(driver, search, later):
+        monkeypatch.setattr(SearchConfig, "seconds_left", (lambda _: 0.0) if search.task.is_helper else left)
+        return find_plan(driver, search, later)
+
+    monkeypatch.setattr(Driver, "_find_plan", late_for_helpers)
+    fast = tune(build("llama"))
+    assert "generate.prefill is not compiled, since time_budget_s ran out" in str(ait.get_report(fast))
+    assert served(fast) == (0, 0)
 
 
 def test_new_weights_are_followed(tune):

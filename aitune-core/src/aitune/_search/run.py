@@ -225,6 +225,10 @@ class Run:
                     report.end_to_end_error = check.error(example, report)
             if self._batches is None or not all(config.validate_performance for config in configs):
                 return
+            # Half of what is left, if that is enough: the call may be timed again, in parts.
+            left = self._last_moment - time.monotonic()
+            if math.isfinite(left) and left / 2 > _WHOLE_CALLS * min(recorded, default=0.0):
+                check = attrs.evolve(check, last_moment=self._last_moment - left / 2)
             with batch_of(size):
                 timing = check.time(self._batches, size, recorded, self.options.device)
         if timing is None:

@@ -14,7 +14,7 @@ from aitune._builtin.datasets.readers import open_dataset, open_items
 from aitune._builtin.inspect.holdings import function_for, outermost, required_places
 from aitune._builtin.optimize.descent import Descent
 from aitune._builtin.optimize.lossless import try_lossless
-from aitune._builtin.optimize.old_reference import through_wrapper
+from aitune._builtin.optimize.old_reference import routed_to, through_wrapper
 from aitune._builtin.optimize.placement import Placement
 from aitune._builtin.quality.budget import Quality
 from aitune._builtin.quality.split import STREAMED_SAMPLES
@@ -79,10 +79,11 @@ def optimize(
         if not whole:  # otherwise recording sees to both
             stack.enter_context(_on_device(obj, outermost(places), options))
             stack.enter_context(preserved_state(outermost(places)))
-        served = through_wrapper(function, result) if may_bypass_wrapper else function
+        routing = stack.enter_context(contextlib.ExitStack())
         lossy, budget_s = None, options.time_budget_s
         if quality and not options.dry_run:
-            lossy = QualityTuning(quality, placement, served, batches, outermost(places), budget_s)
+            judged = through_wrapper(function, result) if may_bypass_wrapper else function
+            lossy = QualityTuning(quality, placement, judged, batches, outermost(places), budget_s)
             batches = lossy.calibration
             options = attrs.evolve(options, time_budget_s=budget_s and EXACT_SHARE * budget_s)
 
@@ -90,13 +91,16 @@ def optimize(
             Descent(run, placement, function, batches, intercept=inference_function is not None).tune(whole)
             if not lossy:  # which may win where exact code did not
                 placement.prune(run.winners())
+            if may_bypass_wrapper:  # for timing the whole call
+                routing.enter_context(routed_to(result))
 
         def improve(run: Run) -> None:
-            try_lossless(run, placement, served, batches)  # first, so that lossy code is judged as it will serve
+            try_lossless(run, placement, function, batches)  # first, so that lossy code is judged as it will serve
+            routing.close()
             if lossy:
                 lossy.improve(run)
 
-        report = run_tuning(options, find_plans, served, improve)
+        report = run_tuning(options, find_plans, function, improve)
         if is_module and not options.dry_run and not any(w.report for w in required_wrappers(result).values()):
             state_of(result).report = report  # only its parts were tried, and their wrappers are gone
     return result

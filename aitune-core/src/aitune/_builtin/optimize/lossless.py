@@ -55,9 +55,9 @@ def try_lossless(run: Run, placement: Placement, function: Callable[..., Any], b
                 run.report.notes.append(f"{wrapped.name}: {late}: {approximation.describe()}")
 
 
-def _has_time(run: Run, check: WholeCallCheck) -> bool:
+def _has_time(run: Run, check: WholeCallCheck, calls: int = 2) -> bool:
     call_s = min(run.recorders[0].call_seconds.get(run.usual_size) or [0.0])
-    return time.monotonic() + 2 * call_s <= check.last_moment
+    return time.monotonic() + calls * call_s <= check.last_moment
 
 
 def _offers(
@@ -83,8 +83,10 @@ def _is_right(run: Run, check: WholeCallCheck, wrapped: WrapperState, samples: S
     assert watched is not None
     tolerances = (search.config.tolerance for search in run.searches[wrapped])
     limit = min(DEFAULT_TOLERANCE, *(DEFAULT_TOLERANCE if given is None else given for given in tolerances))
-    errors = []
+    errors: list[float] = []
     for sample in samples:
+        if errors and not _has_time(run, check, calls=4):  # for this one, and for the timing
+            break
         before, numbers = watched.answered, check.answer(sample)
         if watched.answered > before:
             errors.append(check.error_against_eager(sample, numbers))

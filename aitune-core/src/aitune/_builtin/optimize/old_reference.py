@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +19,17 @@ from aitune._runtime.takeover import DECLINED, offer_to_adapter
 
 def through_wrapper(function: Callable[..., Any], wrapper: Module) -> Callable[..., Any]:
     """`function`, with its own calls of `wrapper`'s module served as if they had gone to `wrapper`."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with routed_to(wrapper):
+            return function(*args, **kwargs)
+
+    return call
+
+
+@contextlib.contextmanager
+def routed_to(wrapper: Module) -> Iterator[None]:
+    """Meanwhile, `wrapper` serves the calls of its module. Entering takes too long to be timed with a short call."""
     wrapped, inside = state_of(wrapper), set[int]()
 
     def route(serve: Callable[[Args, Kwargs], Any], proceed: Proceed, module: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -31,16 +42,17 @@ def through_wrapper(function: Callable[..., Any], wrapper: Module) -> Callable[.
                 inside.discard(thread)
         return proceed(module, args, kwargs) if result is DECLINED else result
 
-    routes = {"forward": functools.partial(route, lambda args, kwargs: wrapper.forward(*args, **kwargs))}
+    def forward(args: Args, kwargs: Kwargs) -> Any:
+        """An untuned wrapper would count the call as a fallback."""
+        return wrapper.forward(*args, **kwargs) if wrapped.dispatcher.plans or wrapped.approximated else DECLINED
+
+    routes = {"forward": functools.partial(route, forward)}
     if wrapped.step and wrapped.adapter:
         to_adapter = functools.partial(route, functools.partial(offer_to_adapter, wrapped))
         routes |= dict.fromkeys(methods_of(wrapped.adapter), to_adapter)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        if not isinstance(wrapped.module, torch.jit.ScriptModule):
             # On the class, since an attribute of the module's own would count as a change to it.
             for name, interceptor in routes.items():
                 stack.enter_context(intercepting(interceptor, type(wrapped.module), name))
-            return function(*args, **kwargs)
-
-    return function if isinstance(wrapped.module, torch.jit.ScriptModule) else call
+        yield
