@@ -79,7 +79,6 @@ def optimize(
         if not whole:  # otherwise recording sees to both
             stack.enter_context(_on_device(obj, outermost(places), options))
             stack.enter_context(preserved_state(outermost(places)))
-        routing = stack.enter_context(contextlib.ExitStack())
         lossy, budget_s = None, options.time_budget_s
         if quality and not options.dry_run:
             judged = through_wrapper(function, result) if may_bypass_wrapper else function
@@ -91,16 +90,15 @@ def optimize(
             Descent(run, placement, function, batches, intercept=inference_function is not None).tune(whole)
             if not lossy:  # which may win where exact code did not
                 placement.prune(run.winners())
-            if may_bypass_wrapper:  # for timing the whole call
-                routing.enter_context(routed_to(result))
 
         def improve(run: Run) -> None:
-            try_lossless(run, placement, function, batches)  # first, so that lossy code is judged as it will serve
-            routing.close()
+            with routed_to(result) if may_bypass_wrapper else contextlib.nullcontext():
+                run.check_whole_call(function)
+                try_lossless(run, placement, function, batches)  # first, so that lossy code is judged as it will serve
             if lossy:
                 lossy.improve(run)
 
-        report = run_tuning(options, find_plans, function, improve)
+        report = run_tuning(options, find_plans, improve=improve)
         if is_module and not options.dry_run and not any(w.report for w in required_wrappers(result).values()):
             state_of(result).report = report  # only its parts were tried, and their wrappers are gone
     return result
