@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from aitune._base.intercept import identity
 from aitune._base.text import label, printable
 from aitune._runtime.wrapper_state import WrapperState
-from aitune._search.search import Search
+from aitune._search.search import NOTHING_CORRECT, Search
 
 logger = logging.getLogger("aitune")
 
@@ -24,16 +24,23 @@ def warn_of_fallbacks(searches: Mapping[WrapperState, list[Search]], winners: Se
         if wrapped.is_helper:
             continue
         is_replaced = wrapped not in winners and not tuned.isdisjoint(map(identity, wrapped.module.modules()))
-        for report in (search.report for search in own):
+        for search in own:
+            report = search.report
             report.tuned_in_parts = is_replaced
             if report.reason not in ("", DRY_RUN) and not is_replaced:
                 name = label(wrapped.name, type(wrapped.module).__name__)
-                names.setdefault(report.reason.rstrip("."), []).append(
-                    f"{name} {report.name}" if len(own) > 1 else name
-                )
+                names.setdefault(_cause(search), []).append(f"{name} {report.name}" if len(own) > 1 else name)
     for reason, (first, *others) in names.items():
         also = f" (and {len(others)} more)" if others else ""
         logger.warning(printable(f"{first}{also} falls back to eager: {reason}."))
+
+
+def _cause(search: Search) -> str:
+    report = search.report
+    is_late = search.needed_s and all(trial.status in ("skipped", "timed out") for trial in report.trials)
+    if report.reason == NOTHING_CORRECT and is_late:
+        return "time_budget_s ran out before a candidate was built"
+    return report.reason.rstrip(".")
 
 
 def needed_budget_s(searches: Sequence[Search], budget_s: float | None, phases: Mapping[str, float]) -> float | None:

@@ -20,7 +20,7 @@ def test_it_reaches_tuned_code_which_sees_the_classes_as_they_were_traced():
     def function(x):
         callers.append(x)
         try:
-            return model(x)
+            return model(x) + 1
         finally:
             callers.pop()
 
