@@ -58,11 +58,13 @@ class Request:
         if _is_made_static(arguments.get(CACHE), generation_config):
             arguments[CACHE] = DynamicCache(config=model.config.get_text_config(decoder=True))
         self = cls(model, input_ids, logits_processor, stopping_criteria, generation_config, streamer, pad, arguments)
-        if reason := "synced_gpus is on" if synced_gpus else _model_obstacle(model) or self._obstacle():
+        if reason := "synced_gpus is on" if synced_gpus else self._obstacle():
             raise NotCoveredError(reason)
         return self
 
     def _obstacle(self) -> str:
+        if reason := _model_obstacle(self.model, self._text_config):
+            return reason
         config, arguments = self.config, self.arguments
         known = _ENCODER_DECODER if self.has_source else _DECODER_ONLY
         if others := sorted(name for name, value in arguments.items() if _is_given(name, value) and name not in known):
@@ -213,15 +215,16 @@ def _is_default_cache(cache: Any, kinds: Sequence[str] = ()) -> bool:
     return type(cache) is DynamicCache and plain and not cache.offloading and not cache.get_seq_length()
 
 
-def _model_obstacle(model: Any) -> str:
+def _model_obstacle(model: Any, text_config: Any) -> str:
     config = model.config
-    if not model._can_compile_fullgraph:
+    # A vision-language model may lack the flag for its pictures' sake, which no step sees.
+    if not any(getattr(part, "_can_compile_fullgraph", False) for part in (model, model.get_decoder())):
         return "transformers has no static cache for this model"
     if config._attn_implementation not in ("sdpa", "eager"):
         return f"its attention is {config._attn_implementation}, not sdpa or eager"
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         return "it is spread over several devices"
-    rope = getattr(config, "rope_parameters", None) or {}
+    rope = getattr(text_config, "rope_parameters", None) or {}
     by_layer = [rope, *(value for value in rope.values() if isinstance(value, dict))]
     if any(parameters.get("rope_type") in _CHANGING_ROPES for parameters in by_layer):
         return "its rotary frequencies change with the length"

@@ -113,6 +113,24 @@ def test_prompts_with_any_number_of_images(device):
     assert "LlavaForConditionalGeneration.generate" in str(ait.get_report(fast))
 
 
+def test_a_model_that_transformers_does_not_compile_for_its_pictures_sake_gets_a_tuned_step():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = {**sizes, "image_size": 8, "patch_size": 4}
+    ids = {"image_token_id": VOCABULARY - 1, "pad_token_id": 0}
+    config = hf.Idefics3Config(vision_config=vision, text_config=build("llama").config, scale_factor=1, **ids)
+    model = hf.Idefics3ForConditionalGeneration(config).eval()
+
+    def with_image(length):
+        batch = prompts(model, length)
+        batch["input_ids"].clamp_(max=VOCABULARY - 2)[:, :4] = VOCABULARY - 1
+        return {**batch, "pixel_values": torch.randn(1, 1, 3, 8, 8)}
+
+    options = {"max_new_tokens": 8, "min_new_tokens": 8}
+    fast = tuned(model, with_image(9), inference_function=functools.partial(model.generate, **options))
+    same((model, fast), with_image(14), **options)
+    assert not model._can_compile_fullgraph and state_of(fast).step.dispatcher.stats.tuned == 1
+
+
 def test_stop_strings(llama):
     letters = [chr(code) for code in range(60, 60 + VOCABULARY)]
     core = tokenizers.Tokenizer(tokenizers.models.BPE({letter: index for index, letter in enumerate(letters)}, []))
