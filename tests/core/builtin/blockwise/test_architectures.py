@@ -142,6 +142,12 @@ def test_a_model_that_lies_mostly_outside_its_blocks_is_declined_before_any_buil
     assert Traced.builds == builds
 
 
+def test_blocks_that_no_call_reaches_do_not_count_against_the_share():
+    model = Stack([Block(), Block()])
+    model.unused = nn.ModuleList(Block() for _ in range(4))
+    assert "2 blocks on 1 build" in notes(tuned(model, torch.randn(2, 8), Blockwise(Traced(), min_share=0.5)))
+
+
 def test_bad_arguments_are_named():
     with pytest.raises(TypeError, match="takes backends"):
         Blockwise(Traced)

@@ -76,7 +76,7 @@ class Blockwise(Backend, FollowsChanges):
             else:
                 builds.append(build)
         self._require_enough(module, found, [build.kind for build in builds])
-        self._builds, self._survey = builds, Survey(reasons=found.reasons)
+        self._builds, self._survey = builds, Survey(reasons=found.reasons, uncalled=found.uncalled)
         # One job of each kind comes before any variant, in case time runs out.
         return [*(job for own in jobs for job in own[:1]), *(job for own in jobs for job in own[1:])]
 
@@ -108,7 +108,7 @@ class Blockwise(Backend, FollowsChanges):
             raise BackendUnavailableError("the module calls no repeated blocks")
         if not names:
             raise BackendUnavailableError(f"none of its blocks can be compiled apart{cause}")
-        if (share := weight_share(module, names)) < self.min_share:
+        if (share := weight_share(module, names, found.uncalled)) < self.min_share:
             raise BackendUnavailableError(f"the blocks that can be compiled hold {share:.0%} of its weights{cause}")
 
     def _describe_build(self, bindings: Bindings) -> list[str]:

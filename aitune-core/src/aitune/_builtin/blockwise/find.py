@@ -59,11 +59,13 @@ def structure_of(module: torch.nn.Module) -> Hashable:
     return tuple(map(_class_of, module.modules())), shapes
 
 
-def weight_share(module: torch.nn.Module, blocks: Iterable[str]) -> float:
-    """The part of `module`'s weights that the named blocks hold. An embedding is only looked up, so it is left out."""
-    tables = {id(part.weight) for part in module.modules() if isinstance(part, _TABLES)}
-    inside = {id(weight) for name in blocks for weight in module.get_submodule(name).parameters()}
-    sizes = {id(weight): weight.numel() for weight in module.parameters() if id(weight) not in tables}
+def weight_share(module: torch.nn.Module, blocks: Iterable[str], uncalled: Iterable[str]) -> float:
+    """The named blocks' part of the weights that a call reads. An embedding is only looked up, so it is left out."""
+    inside, unread = (
+        {id(w) for name in n for w in module.get_submodule(name).parameters()} for n in (blocks, uncalled)
+    )
+    unread = (unread - inside) | {id(part.weight) for part in module.modules() if isinstance(part, _TABLES)}
+    sizes = {id(weight): weight.numel() for weight in module.parameters() if id(weight) not in unread}
     return sum(size for key, size in sizes.items() if key in inside) / max(1, sum(sizes.values()))
 
 

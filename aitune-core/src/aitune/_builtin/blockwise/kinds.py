@@ -45,6 +45,7 @@ class Survey:
 
     kinds: dict[Kind, list[Sample]] = attrs.Factory(dict)
     reasons: dict[str, str] = attrs.Factory(dict)
+    uncalled: list[str] = attrs.Factory(list)  # as a decode step leaves a vision model's blocks
 
     def leave_eager(self, names: Sequence[str], reason: str) -> None:
         self.reasons.update(dict.fromkeys(names, reason.rstrip(".")))
@@ -119,6 +120,7 @@ def _record(
             with contextlib.suppress(Exception) if is_made_up else contextlib.nullcontext():
                 graph.caller(copy.forward)(list(map(cloned, tensors)))
     found.leave_eager([name for name, state in states.items() if state.written()], _SETS_ATTRIBUTES)
+    found.uncalled = [name for name in blocks if name not in group_of and name not in found.reasons]
     return list(groups.values())
 
 
