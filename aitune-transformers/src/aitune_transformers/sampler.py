@@ -63,7 +63,8 @@ class Sampler(torch.nn.Module):
 def _count_later(marks: torch.Tensor) -> torch.Tensor:
     """For each place, the marks after it in its row. In blocks, since Inductor in torch 2.11 fails on a long scan."""
     length = marks.shape[1]
-    blocks = torch.nn.functional.pad(marks.int(), (0, -length % _SCAN_BLOCK)).unflatten(1, (-1, _SCAN_BLOCK))
+    padded = torch.nn.functional.pad(marks.int(), (0, -length % _SCAN_BLOCK))
+    blocks = torch.unflatten(padded, 1, (-1, _SCAN_BLOCK))
     counts = blocks.sum(-1)
     from_here = counts.sum(-1, keepdim=True) - counts.cumsum(-1) + counts
     return (from_here[:, :, None] - blocks.cumsum(-1)).flatten(1)[:, :length]
