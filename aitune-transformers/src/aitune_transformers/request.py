@@ -218,7 +218,7 @@ def _is_default_cache(cache: Any, kinds: Sequence[str] = ()) -> bool:
 def _model_obstacle(model: Any, text_config: Any) -> str:
     config = model.config
     # A vision-language model may lack the flag for its pictures' sake, which no step sees.
-    if not any(getattr(part, "_can_compile_fullgraph", False) for part in (model, model.get_decoder())):
+    if not (model._can_compile_fullgraph or getattr(model.get_decoder(), "_can_compile_fullgraph", False)):
         return "transformers has no static cache for this model"
     if config._attn_implementation not in ("sdpa", "eager"):
         return f"its attention is {config._attn_implementation}, not sdpa or eager"
