@@ -61,10 +61,13 @@ def structure_of(module: torch.nn.Module) -> Hashable:
 
 def weight_share(module: torch.nn.Module, blocks: Iterable[str], uncalled: Iterable[str]) -> float:
     """The named blocks' part of the weights that a call reads. An embedding is only looked up, so it is left out."""
-    inside, unread = (
-        {id(w) for name in n for w in module.get_submodule(name).parameters()} for n in (blocks, uncalled)
-    )
-    unread = (unread - inside) | {id(part.weight) for part in module.modules() if isinstance(part, _TABLES)}
+
+    def weights_in(names: Iterable[str]) -> set[int]:
+        return {id(weight) for name in names for weight in module.get_submodule(name).parameters()}
+
+    inside = weights_in(blocks)
+    tables = {id(part.weight) for part in module.modules() if isinstance(part, _TABLES)}
+    unread = (weights_in(uncalled) - inside) | tables
     sizes = {id(weight): weight.numel() for weight in module.parameters() if id(weight) not in unread}
     return sum(size for key, size in sizes.items() if key in inside) / max(1, sum(sizes.values()))
 
