@@ -142,7 +142,7 @@ def text_on_a_cpu(title: str, options: argparse.Namespace, folder: Path) -> dict
     result = {"winners": [trial.candidate for _, graph in report.graphs() for trial in graph.selected]}
     result |= _passes(tuned_call, inputs, fast) | {"eager_s": _pass_s(eager_call, inputs), "tuning_s": report.seconds}
     result["loaded"] = _in_new_process(_loaded_passes, title, folder / "model.ait", options.batches)
-    usual = [use.samples(rng, use.batch_size) for _ in range(30)]
+    usual = [use.samples(rng, use.batch_size) for _ in range(max(30, 200 // use.batch_size))]
     result["idle"] = _honesty(report, _speedup(tuned_call, eager_call, usual))
     busy = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(3 * options.busy)]
     try:

@@ -111,3 +111,20 @@ def test_a_gain_on_the_batches_that_tuning_ran_is_not_what_is_reported():
 
     report = ait.tune(call, [torch.full((4,), float(row)) for row in range(40)], batch_sizes=[10])
     assert report.speedup == pytest.approx(140 / 70, rel=0.01)
+
+
+@pytest.mark.parametrize(("shapes", "speedup"), [(40, 140 / 20), (200, 140 / 70)])
+def test_the_first_call_of_a_shape_counts_only_where_shapes_keep_changing(shapes, speedup):
+    clock, known = Clock(), set()
+    strategy = FastestStrategy([Paced("quick", clock, lambda _: 20)], profiling_config=clock.config())
+    wrapper = ait.Module(Costly(clock, lambda _: 140), strategy=strategy)
+
+    def call(x):
+        start, result, shape = clock.now, wrapper(x), float(x[0, 0]) % shapes
+        if clock.now - start < 0.1 and shape not in known:
+            known.add(shape)
+            clock.now += 0.05
+        return result
+
+    report = ait.tune(call, [torch.full((4,), float(row)) for row in range(200)], batch_sizes=[1])
+    assert report.speedup == pytest.approx(speedup, rel=0.01)

@@ -45,6 +45,8 @@ logger = logging.getLogger("aitune")
 # Enough to average over lengths, and few enough to hold on the device.
 _MAX_BATCHES = 32
 _MAX_ROUNDS = 16
+# Enough single texts for most of their lengths to have come once.
+_WARM_UP_BATCHES, _WARM_UP_SECONDS = 256, 5.0
 # Longer than a graph is timed for, since the gain differs from batch to batch.
 _SECONDS = 3 * MAX_SECONDS
 # Noise below the first factor ends the timing early, and noise above the second makes it unreliable.
@@ -111,11 +113,21 @@ class WholeCallCheck:
             return None
         timing, before = None, self._tuned_calls()
         with self._calling():
+            self._warm_up(_spare_calls(batches, size, len(recorded)), device)
             calls = _fresh_calls(self.func, batches, size, len(recorded), device)
             timing = _time_in_turns(self.func, calls, self.timer, self.device, self.last_moment)
         if timing is None or not self._is_reached():
             return None
         return attrs.evolve(timing, ran_tuned=self._tuned_calls() > before)
+
+    def _warm_up(self, calls: Iterator[Sample], device: torch.device | None) -> None:
+        """Where traffic has few shapes, libraries soon have kernels for all, and what those cost is paid only once."""
+        now = time.monotonic()
+        end = now + min(_WARM_UP_SECONDS, (self.last_moment - now) / 4)
+        with preserved_randomness():
+            for call in itertools.takewhile(lambda _: time.monotonic() < end, calls):
+                args, kwargs = _placed(self.func, copied(call, device))
+                self.func(*args, **kwargs)
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:
@@ -154,7 +166,17 @@ def _fresh_calls(
     if len(fresh) < MIN_ROUNDS and batches.regrouped:
         fresh += [copied(call, device) for call in itertools.islice(batches.regrouped(size), _MAX_BATCHES)]
     chosen = fresh if len(fresh) >= MIN_ROUNDS else read[-_MAX_BATCHES:]
-    return [on_device_of(func, *call) for call in chosen] if isinstance(func, torch.nn.Module) else chosen
+    return [_placed(func, call) for call in chosen]
+
+
+def _spare_calls(batches: Batches, size: int, recorded: int) -> Iterator[Sample]:
+    """Batches that `_fresh_calls` never takes."""
+    numbered = itertools.islice(enumerate(batches.calls(size)), _MAX_BATCHES, _WARM_UP_BATCHES)
+    return (call for index, call in numbered if not recorded - _MAX_BATCHES <= index < recorded + _MAX_BATCHES)
+
+
+def _placed(func: Callable[..., Any], call: Sample) -> Sample:
+    return on_device_of(func, *call) if isinstance(func, torch.nn.Module) else call
 
 
 def _calls_a_turn(call_s: float, batches: int) -> int:
