@@ -18,6 +18,7 @@ from aitune_transformers.sampler import Draw, draw_for
 from aitune_transformers.seeds import SeededDraw
 from aitune_transformers.speculation import Record, Speculator
 from aitune_transformers.step import CACHE
+from aitune_transformers.suppression import merge_suppressions
 
 
 @attrs.frozen
@@ -61,6 +62,7 @@ class Sequences:
     def __init__(self, request: Request, tuned: TunedStep | None = None) -> None:
         config, self._tuned = request.config, tuned
         self._draw: Draw | None = None
+        self._processors = merge_suppressions(request.processors)
         self.request, self.ids = request, request.input_ids
         self.rows, self.length = self.ids.shape
         self.last_tokens = self.ids.new_empty(0)
@@ -86,7 +88,7 @@ class Sequences:
         """Add one token to each row. `likeliest` is the argmax of `logits`, if that is at hand."""
         request = self.request
         if not len(self.last_tokens) and request.config.do_sample and self._scores is None:
-            self._draw = draw_for(request.processors, logits, self._tuned)
+            self._draw = draw_for(self._processors, logits, self._tuned)
         if self._logits is not None:
             self._logits += (logits.clone(),)
         tokens = self._draw(self.ids, logits) if self._draw else self._choose(logits, likeliest)
@@ -98,7 +100,7 @@ class Sequences:
             self.ended = self.ended | criterion(self.ids, self._scores)
 
     def _choose(self, logits: torch.Tensor, likeliest: torch.Tensor | None) -> torch.Tensor:
-        processors = self.request.processors
+        processors = self._processors
         scores: torch.Tensor = processors(
             self.ids, logits.clone() if processors or self._scores is not None else logits
         )
