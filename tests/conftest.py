@@ -1,6 +1,8 @@
+import gc
 import os
 import signal
 
+import forked_jobs
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -23,6 +25,9 @@ os.environ["AITUNE_CACHE_MIN_FREE_BYTES"] = "0"
 # A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C need it to raise.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# The libraries make millions of objects that all stay, and Python would keep looking through them.
+gc.set_threshold(100_000, 20, 100)
+
 if not torch.cuda.is_available():
     # Triton reads this when it is imported, and then runs kernels with NumPy.
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -31,6 +36,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers fill the cores already.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def jobs_start_warm():
+    with forked_jobs.installed():
+        yield
 
 
 def pytest_runtest_setup(item):

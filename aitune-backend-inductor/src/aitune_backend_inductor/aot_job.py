@@ -22,6 +22,7 @@ from aitune_backend_inductor.torch_private import (
     cache_triton_analysis,
     compile_package,
     compiling,
+    leave_triton_unread,
     open_package,
     reduce_rows_in_registers,
 )
@@ -105,7 +106,10 @@ def compile_program(
     _set_switches(decode_constant(switches))
     program, options = torch.export.load(folder / PROGRAM), decode_constant(settings)
     shared_weights.fill_in(program, shared)
-    options = options if device == "cpu" else _ON_ACCELERATOR | options
+    if device == "cpu":
+        leave_triton_unread()
+    else:
+        options = _ON_ACCELERATOR | options
     if not options.keys() & {*_WEIGHTS_APART, "aot_inductor.force_mmap_weights"}:
         options |= _WEIGHTS_APART
     inputs = program.example_inputs

@@ -184,6 +184,16 @@ def cache_triton_analysis() -> None:
             setattr(triton_kernel_wrap, name, cached(getattr(triton_kernel_wrap, name)))
 
 
+def leave_triton_unread() -> None:
+    """For its caches' keys, Inductor hashes all of Triton's files, which takes seconds. Code for a CPU uses none.
+
+    It lasts, so call it in a job only.
+    """
+    from torch._inductor.codecache import CacheBase
+
+    CacheBase.get_system = staticmethod(lambda: {"hash": "cpu"})  # type: ignore[method-assign,assignment]
+
+
 def allow_fused_convolutions() -> None:
     """Teach Inductor the shapes and layouts of cuDNN's fused operators. It lasts, so call it in a job only."""
     from torch._inductor.lowering import constrain_to_fx_strides, make_fallback

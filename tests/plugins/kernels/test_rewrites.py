@@ -101,27 +101,30 @@ def test_a_decode_step_is_five_kernels_a_layer_and_holds_for_other_sizes(name, d
 
 @pytest.mark.slow
 def test_one_layer_for_all_is_five_kernels_that_read_its_part_of_the_caches_in_place():
-    programs = []
+    layers = []
 
-    class Rewritten(Traced):
+    class Kept(Traced):
         def build(self, *args):
-            super().build(*args)
-            programs.append(program := functional(self.exported.program))
-            assert is_bound_by_weights(program) and rewrite(program)
-            self.program = program.module(check_guards=False)
-            return self
+            layers.append(self)
+            return super().build(*args)
 
     if torch.cuda.is_available():
         pytest.skip("kernels are compiled where there is a GPU")
     model = decoder("llama")
-    fast = tuned_to_generate(model, Blockwise(Rewritten()))
-    (program,) = programs
+    fast = tuned_to_generate(model, Blockwise(Kept()))
+    # Only after tuning, whose many calls would take minutes in Triton's interpreter.
+    (layer,) = layers
+    program = functional(layer.exported.program)
+    assert is_bound_by_weights(program) and rewrite(program)
+    ran, layer.program = [], program.module(check_guards=False)
+    forward = layer.program.forward
+    layer.program.forward = lambda *tensors: ran.append(True) or forward(*tensors)
     assert sum(kernels(program).values()) == 5 and "attention 2 entry rotary" in kernels(program)
     assert not program.graph.find_nodes(op="call_function", target=torch.ops.aten.index_select.default)
     assert fast.generate(**(batch := prompts(model, 4)), max_new_tokens=3).equal(
         model.generate(**batch, max_new_tokens=3)
     )
-    assert served(fast) == (1, 0)
+    assert ran and served(fast) == (1, 0)
 
 
 @pytest.mark.parametrize("kind", ["fp8", "int4"])
