@@ -38,6 +38,7 @@ class _Suppression:
 def merge_suppressions(processors: Sequence[Any]) -> Any:
     """A list for one call, with the same effect."""
     merged: list[Any] = []
-    for only_forbids, run in itertools.groupby(processors, lambda processor: type(processor) in _IS_ACTIVE):
-        merged += [_Suppression(list(run))] if only_forbids else run
+    for only_forbids, group in itertools.groupby(processors, lambda processor: type(processor) in _IS_ACTIVE):
+        neighbours = list(group)
+        merged += [_Suppression(neighbours)] if only_forbids else neighbours
     return hf.LogitsProcessorList(merged)

@@ -204,6 +204,16 @@ def test_progress_is_plain_lines_in_a_pipe_and_can_be_turned_off(capfd):
         assert "\x1b" not in text
 
 
+@pytest.mark.parametrize(("columns", "end"), [(80, "...: 4.00x at batch 1, 4.00x at batch 2"), (50, "long...")])
+def test_a_progress_line_loses_some_of_a_long_name_and_no_part_of_a_figure(columns, end, capfd, monkeypatch):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    ait.config.progress, clock = True, Clock()
+    strategy = FastestStrategy([Paced("a " + "long " * 20, clock, lambda _: 1)], profiling_config=clock.config())
+    ait.tune(ait.Module(Costly(clock, lambda _: 4), strategy=strategy), X)
+    (line,) = [line for line in capfd.readouterr().err.splitlines() if line.startswith("[aitune]   a long")]
+    assert len(line) == columns and line.endswith(end)
+
+
 def test_progress_is_live_on_a_terminal_and_names_stay_text():
     code = "from support import *; tuned(ait.Module(mlp(), '[red]\\x1b]0;x\\x07'), torch.ones(2, 8), Snapshot())"
     ours, theirs = pty.openpty()

@@ -367,3 +367,18 @@ def test_sixteen_threads_of_mixed_lengths_stay_on_tuned_code(device, warned):
     for result, x in zip(results, inputs, strict=True):
         torch.testing.assert_close(dict(result), dict(model(**x)), rtol=1e-3, atol=1e-3)
     assert 0 < ait.stats(fast)["tuned"] < len(inputs) and not warned()
+
+
+def test_stats_and_the_report_are_found_through_a_batched_module_or_method():
+    class Service:
+        def predict(self, x):
+            return self.model(x)
+
+    service = Service()
+    service.model = tuned(mlp(), torch.randn(4, 8))
+    for function in (service.model, service.predict):
+        batched = ait.batched(function)
+        before = ait.stats(batched)["tuned"]
+        batched(torch.randn(1, 8))
+        assert ait.stats(batched)["tuned"] == before + 1
+        assert ait.get_report(batched) == ait.get_report(service.model)

@@ -75,6 +75,7 @@ class Batched:
         self, function: Callable[..., Any], runner: BatchRunner, max_wait_s: float, max_rows: int, max_calls: int
     ) -> None:
         self._function, self._forms = function, Forms(function, max_rows)
+        self._owner = getattr(function, "__self__", function)  # where `ait.stats` finds a method's wrappers
         self._queue = CallQueue(runner.run, max_wait_s, max_rows, max_calls)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("aitune")
 
+_SHORTEST_START = 30
 _DOING = {
     "record": "Recording calls",
     "reference": "Running eager",
@@ -61,8 +62,16 @@ class _Plain:
             self._has_recorded = True
         # Where the application logs at INFO, it has these lines already.
         if line and not (logger.isEnabledFor(logging.INFO) and logger.hasHandlers()):
-            line = f"[aitune] {line}"
-            print(line if len(line) <= self._width else f"{line[: self._width - 3]}...", file=sys.stderr, flush=True)
+            print(self._fitted(f"[aitune] {line}", event), file=sys.stderr, flush=True)
+
+    def _fitted(self, line: str, event: Event) -> str:
+        """A candidate's name is cut short. Its figures are whole, or left to the table."""
+        if len(line) <= self._width:
+            return line
+        start, *figures = line.rsplit(": ", 1) if event.kind == "trial_finished" else [line]
+        end = ": ".join(["...", *figures])
+        end = end if len(end) + _SHORTEST_START <= self._width else "..."
+        return start[: self._width - len(end)] + end
 
     def close(self, report: TuningReport | None) -> None:
         from aitune._builtin.console.table import as_text
