@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,6 +14,8 @@ import aitune.torch as ait
 from aitune.torch.backend import TorchEagerBackend
 from aitune.torch.tune_strategy import FirstWinsStrategy
 from support import ExportedProgram, Function, Snapshot, served, tuned
+
+pytestmark = pytest.mark.slow
 
 WIDTH = 4
 Pair = collections.namedtuple("Pair", "left right")

@@ -10,6 +10,8 @@ import aitune.torch as ait
 from aitune.torch.tune_strategy import FastestStrategy
 from support import ROOT, Clock, Costly, Paced, Snapshot, graphs, mlp, served, trials, tuned
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def example():

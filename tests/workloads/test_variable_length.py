@@ -12,6 +12,7 @@ def samples():
     return [{name: tensor[0] for name, tensor in tokens(1, length).items()} for length in (5, 9, 12)]
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_hundreds_of_shapes_stay_on_tuned_code_and_each_is_checked_once(monkeypatch):
     model, originals = small_bert(), []

@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import pytest
 import torch
 
 import aitune.torch as ait
@@ -36,6 +37,7 @@ def no_work(folder):
     pass
 
 
+@pytest.mark.slow
 def test_stacks_with_the_same_transforms_share_an_export_and_one_is_held_at_a_time(monkeypatch):
     monkeypatch.setenv("AITUNE_MAX_JOBS", "4")
     programs, held = [], []

@@ -92,6 +92,7 @@ def test_a_later_modules_job_does_not_queue_behind_an_earlier_ones_many(jobs, mo
     assert statuses(tune(Pipeline(), Many())) == ["selected", "selected"]
 
 
+@pytest.mark.slow
 def test_a_later_modules_endless_job_leaves_the_earlier_one_time(jobs):
     second = threading.Event()
     first = threading.Lock()

@@ -96,6 +96,7 @@ def test_ties_may_be_broken_either_way():
     assert torch.equal(fast(DATA["x"]), DATA["x"].argmax(1)) and served(fast) == (1, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampled_with_padding", [False, True])
 @pytest.mark.parametrize("norm", [None, nn.LayerNorm(16)])
 def test_a_transformer_encoder_answers_as_eager_does_at_padded_positions(sampled_with_padding, norm, warned):

@@ -87,6 +87,7 @@ def test_nested_containers_keep_their_types():
     assert torch.equal(result.extra["top"].indices, expected.extra["top"].indices) and served(fast) == (1, 0)
 
 
+@pytest.mark.slow
 def test_learned_ranges_reach_beyond_the_samples():
     model = small_bert()
     fast = tuned(model, [tokens(n) for n in (5, 9, 12)], ExportedProgram())

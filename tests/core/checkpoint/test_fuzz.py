@@ -16,6 +16,8 @@ from aitune._builtin.cli import main
 from aitune.errors import CheckpointError
 from support import mlp
 
+pytestmark = pytest.mark.slow
+
 REMOVED = object()
 ODD = [
     REMOVED,

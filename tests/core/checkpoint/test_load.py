@@ -77,6 +77,7 @@ def test_a_read_only_folder(saved, monkeypatch):
     assert saved.loads() and not saved.folder.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_four_processes_load_at_once(saved):
     for _ in range(5):
@@ -133,6 +134,7 @@ def copied_alone(path):
     return Path("target", path.name).absolute()
 
 
+@pytest.mark.slow
 def test_part_of_a_pipeline_in_a_new_process():
     names = {"mlp": mlp}
     exec(PIPELINE, names)

@@ -57,6 +57,7 @@ def edited(name, monkeypatch):
     return Net(**options)
 
 
+@pytest.mark.slow
 def test_the_same_model_loads_tuned(saved, warned):
     loaded = ait.load(Net(), saved)
     loaded(**UNSEEN)
@@ -87,6 +88,7 @@ def test_with_other_software_each_shape_is_checked_by_value(saved, name, counts,
     assert served(loaded) == counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [None, "an entry that no sample reads"])
 def test_the_cache_builds_again_for_an_edited_model(saved, name, monkeypatch):
     monkeypatch.setenv("AITUNE_CACHE_DIR", str(saved.parent / "cache"))

@@ -96,6 +96,7 @@ def test_a_member_that_leaves_the_folder(saved, name, tmp_path):
     assert not list(tmp_path.rglob("escaped"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("declared", "message"), [(10, "but declares 10"), (80 << 20, "times its own size")])
 def test_an_archive_that_unpacks_to_far_more(saved, declared, message):
     shutil.rmtree(saved.folder)

@@ -39,6 +39,7 @@ def test_names_with_dots_share_nothing(save_as):
     assert len(os.listdir("checkpoints")) == 6 and first.loads() and second.loads()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_kill_at_any_step_of_a_save_leaves_a_whole_checkpoint(saved):
     newer = tuned(mlp(), saved.x)

@@ -43,6 +43,7 @@ def assert_followed_and_undone(fast, model, edit, undo, *args):
     assert served(fast) == (2, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "undo"),
     [

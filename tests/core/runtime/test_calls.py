@@ -191,6 +191,7 @@ CHECKS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_answer_is_the_originals(kind, subtests):
     case = Case(*kind)
@@ -308,6 +309,7 @@ def test_a_module_with_state_stays_original_and_as_it_was(make, why, warned):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.slow
 def test_tuned_models_and_losers_are_freed():
     built, models = [], []
 

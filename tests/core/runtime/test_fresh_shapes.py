@@ -10,6 +10,7 @@ from support import ExportedProgram, Function, Guarded, served, tuned
 SAMPLES = [torch.randn(length, 4) for length in (9, 12)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "checks"), [(Guarded(), 4 * 3), (ExportedProgram(), 12 * 112)])
 @torch.no_grad()
 def test_a_backend_with_an_exact_guard_is_checked_once_for_each_class_of_sizes(backend, checks):

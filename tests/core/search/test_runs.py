@@ -93,6 +93,7 @@ def test_a_job_that_dies_costs_one_candidate(warned):
     assert [trial.candidate for trial in graphs(fast)[0].selected] == ["Snapshot"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", ["build_timeout_s", "time_budget_s"])
 def test_a_job_that_never_ends_is_killed_with_its_children(limit, warned):
     fast = ait.optimize(mlp(), X, strategy=race(Snapshot(), WithJob("sleep")), **{limit: 6})
@@ -100,6 +101,7 @@ def test_a_job_that_never_ends_is_killed_with_its_children(limit, warned):
     assert trials(fast)["Snapshot"].status == "selected" and is_gone("pid")
 
 
+@pytest.mark.slow
 def test_a_build_in_this_process_is_stopped_by_its_timeout():
     class Sleeping(Snapshot):
         def build(self, *args):
@@ -109,6 +111,7 @@ def test_a_build_in_this_process_is_stopped_by_its_timeout():
     assert [trial.status for trial in trials(fast).values()] == ["timed out", "selected"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stalls_in", ["job", "process"])
 def test_one_backend_raises_its_own_timeout_but_not_the_end_of_the_budget(stalls_in):
     class Sleeping(Snapshot):
@@ -184,6 +187,7 @@ def test_a_graph_that_stays_original_can_raise_too(model, why):
         ait.tune(wrapper, X, ignore_failing_modules=False)
 
 
+@pytest.mark.slow
 def test_the_table_says_who_won_and_why_each_other_lost():
     strategy = FastestStrategy([Snapshot(torch.neg, "Wrong"), Raising(name="Raising"), Snapshot()])
     strategy.min_speedup_threshold_percent = -99.9
@@ -214,6 +218,7 @@ def test_a_progress_line_loses_some_of_a_long_name_and_no_part_of_a_figure(colum
     assert len(line) == columns and line.endswith(end)
 
 
+@pytest.mark.slow
 def test_progress_is_live_on_a_terminal_and_names_stay_text():
     code = "from support import *; tuned(ait.Module(mlp(), '[red]\\x1b]0;x\\x07'), torch.ones(2, 8), Snapshot())"
     ours, theirs = pty.openpty()
@@ -231,12 +236,14 @@ def test_progress_is_live_on_a_terminal_and_names_stay_text():
     assert shown.rindex(b"\x1b[?25h") > shown.rindex(b"\x1b[?25l")  # the cursor is back
 
 
+@pytest.mark.slow
 def test_importing_loads_no_compiler_or_runtime():
     loaded = run_python("import sys, aitune.torch as ait; ait.Module, ait.optimize; print(*sys.modules)").stdout.split()
     heavy = {"torch._dynamo", "torch._inductor", "onnx", "onnxruntime", "torchao", "transformers", "ray", "tensorrt"}
     assert not heavy & set(loaded)
 
 
+@pytest.mark.slow
 def test_an_export_ends_with_the_time_budget():
     class Endless(Snapshot):
         def compile_jobs(self, *args):

@@ -59,6 +59,7 @@ def test_a_busy_host_makes_the_speedup_unreliable(monkeypatch):
     assert not tune_inside(lambda _: 6)[1].speedup_is_reliable
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_busy", [False, True])
 def test_a_choice_made_on_a_busy_host_is_not_cached(monkeypatch, is_busy):
     monkeypatch.setattr(LoadMeter, "was_busy", lambda _: is_busy)

@@ -24,6 +24,8 @@ from aitune_diffusers.schedules import schedules
 from aitune_diffusers.trajectory import Trajectory
 from quality_support import quantizations_of, within
 
+pytestmark = pytest.mark.slow
+
 STEPS, BUDGET = 12, ait.Quality("psnr", 30)
 
 

@@ -63,6 +63,7 @@ def test_a_decode_steps_layers_are_compiled_once_with_onednn():
     assert any("'onednn_linears': 7" in log.read_text() for log in ait.config.cache_dir.rglob("build.log"))
 
 
+@pytest.mark.slow
 def test_a_new_process_finds_the_class_that_loads_each_variant():
     ids = {cls.backend_id for cls in (BlockCompiler, *BlockCompiler.__subclasses__())}
     assert "aitune_backend_inductor.blocks:OneDnnVariant" in ids  # released checkpoints name it

@@ -55,11 +55,13 @@ class Hidden(nn.Module):
         return self.bert(ids).last_hidden_state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["unmask", "merge_linears"])
 def test_a_transformers_attention_is_rewritten(name):
     assert changed(Hidden().eval(), torch.randint(0, 100, (2, 7)), name) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", [Hidden, Bottleneck])
 def test_each_rewrite_takes_what_those_before_it_made(kind, dtype):
@@ -77,6 +79,7 @@ def test_a_window_that_masks_nothing_in_the_sample_stays():
     assert changed(Function(attend), torch.randn(2, 2, 5, 8), "unmask") == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "places"),
     [("fold_batch_norm", 4), ("space_to_depth", 1), ("pointwise_convolutions", 1), ("linear_epilogues", 1)],
@@ -85,6 +88,7 @@ def test_half_precision_rewrites_keep_the_values(name, places):
     assert changed(Bottleneck().half(), torch.randn(2, 3, 8, 8).half(), name, 1e-2) == places
 
 
+@pytest.mark.slow
 def test_batch_norm_is_folded_exactly_in_fp32_and_gelu_is_left_exact():
     assert changed(Bottleneck(), torch.randn(2, 3, 8, 8), "linear_epilogues") == 0
 

@@ -8,6 +8,8 @@ pytest.importorskip("triton")
 
 from aitune_kernels.ops.attention import Tile, attention
 
+pytestmark = pytest.mark.slow
+
 TILE = list(Tile(programs=12, block_l=64, warps=4, stages=2))
 BATCH, HEADS, KV_HEADS, FEATURES = 2, 6, 2, 12
 

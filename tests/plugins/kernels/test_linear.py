@@ -42,6 +42,7 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 2, 16, 17, 40])
 def test_three_weights_share_a_norm_at_each_edge_of_each_tile(rows, random):
     x, gain, widths = random(rows, FEATURES), random(FEATURES), (37, 9, 20)
@@ -75,6 +76,7 @@ def test_half_precision_does_not_overflow_before_the_norm(rows, random):
     assert actual.dtype == torch.float16 and (actual - expected).norm() < 2e-3 * expected.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 3, 17])
 @pytest.mark.parametrize(("kind", "features"), [("int8", 70), ("fp8", 70), ("int4", 96), ("int4", 256)])
 def test_quantised_weights_alone_and_under_a_gate(kind, features, rows, random):

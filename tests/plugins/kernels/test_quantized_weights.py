@@ -15,6 +15,7 @@ from support import mlp, run_python, served, tuned
 pytest.importorskip("triton")
 
 
+@pytest.mark.slow
 def test_a_model_that_reads_its_layers_weights_still_generates():
     backend = Transformed(TorchEagerBackend(), [QuantizedWeights("int8")])
     fast = tuned_to_generate(build("t5"), backend, tolerance=0.2)

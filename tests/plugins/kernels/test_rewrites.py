@@ -89,6 +89,7 @@ EXPECTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_decode_step_is_five_kernels_a_layer_and_holds_for_other_sizes(name, device):
     model = decoder(name).to(device)
@@ -127,6 +128,7 @@ def test_one_layer_for_all_is_five_kernels_that_read_its_part_of_the_caches_in_p
     assert ran and served(fast) == (1, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["fp8", "int4"])
 def test_quantised_weights_take_the_same_kernels_beside_a_layer_that_is_kept(kind, device):
     transform = QuantizedWeights(kind, keep=["model.layers.0.self_attn.v_proj"])
@@ -139,6 +141,7 @@ def test_quantised_weights_take_the_same_kernels_beside_a_layer_that_is_kept(kin
         assert_same(program, DecodeStep(model), step_inputs(model, batch, length))
 
 
+@pytest.mark.slow
 def test_casts_and_the_functional_spelling_of_operators_are_looked_through(device):
     model = decoder("llama").to(device, torch.float16)
     program = exported_step(model).run_decompositions({})

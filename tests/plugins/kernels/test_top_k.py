@@ -13,6 +13,8 @@ from aitune_backend_inductor.rewrites import functional
 from aitune_kernels.ops.top_k import Tile, top_k
 from aitune_kernels.rewrites import rewrite
 
+pytestmark = pytest.mark.slow
+
 TILE = list(Tile(block=16, warps=4))
 
 

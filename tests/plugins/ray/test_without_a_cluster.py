@@ -10,6 +10,8 @@ from aitune.plugin import Job
 from aitune_ray.hosts import mismatches, needs_of
 from support import run_python
 
+pytestmark = pytest.mark.slow
+
 
 def failure(tmp_path):
     (outcome,) = run_jobs([Job("builtins:print", tmp_path, (), ())])

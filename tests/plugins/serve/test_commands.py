@@ -63,6 +63,7 @@ def test_the_task_is_found_from_the_model(folder_of, name, task):
     assert find_task(str(folder_of(name))) == task
 
 
+@pytest.mark.slow
 def test_a_checkpoint_needs_nothing_else(folder_of, capsys, tmp_path):
     from sentence_transformers import SentenceTransformer
 
@@ -190,6 +191,7 @@ def test_the_commands_read_a_checkpoint_whose_classes_they_have_not_imported():
     assert [tensor["name"] for tensor in described["outputs"]] == ["last_hidden_state", "pooler_output"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", ["good", "so long that it is cut " * 40])
 def test_data_of_one_length_is_tuned_for_others_too(folder_of, text):
     Path("data.txt").write_text(f"{text}\n" * 70)

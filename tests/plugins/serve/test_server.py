@@ -26,6 +26,8 @@ from aitune._builtin.cli import main
 from aitune_serve.streaming import TextStreamer
 from pretrained_support import byte_tokenizer, client_of, eventually, served_here, tune_into
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ["a cat", "the quick brown fox jumps", "z", "seven 7 and eight 8.", "b c d e f g"]
 HELLO = [{"role": "user", "content": "hello"}]
 ENDLESS = {"messages": HELLO, "max_tokens": 100_000, "temperature": 0}
@@ -244,7 +246,6 @@ def test_streamed_text_splits_no_character_and_keeps_what_only_began_like_a_stop
     assert pieces == ["é", "猫", " ", "ENx", " ", "EN"]
 
 
-@pytest.mark.slow
 def test_transcription(folder_of, tmp_path):
     name, clip = str(folder_of("speech")), tone(2)
     pipe = transformers.pipeline("automatic-speech-recognition", name, device="cpu")
@@ -347,7 +348,6 @@ def test_the_command_names_what_keeps_it_from_starting(checkpoint_of, capsys):
             assert main(["serve", *arguments]) == 1 and cause in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_the_command_binds_loopback_asks_for_its_key_and_finishes_requests_on_sigterm(checkpoint_of, monkeypatch):
     command = [sys.executable, "-m", "aitune", "serve", checkpoint_of("chat"), "--port", "0"]
     monkeypatch.setenv("AITUNE_API_KEY", "secret")

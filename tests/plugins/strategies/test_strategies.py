@@ -179,6 +179,7 @@ def arguments(clock, tmp_path):
     return kept
 
 
+@pytest.mark.slow
 def test_the_search_stops_when_memory_runs_out_and_widens_the_graph(clock, arguments):
     def cost(n):
         if n > 4:

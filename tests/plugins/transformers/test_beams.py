@@ -5,6 +5,8 @@ from generators import MODELS, build, prompts, tuned_to_generate
 import aitune.torch as ait
 from support import Snapshot, served, tuned
 
+pytestmark = pytest.mark.slow
+
 BEAMS = {"num_beams": 3, "max_new_tokens": 12}
 
 

@@ -10,6 +10,8 @@ from aitune.plugin import Transformed
 from aitune_transformers.step import CACHE
 from support import ExportedProgram, Snapshot, graphs, served, tuned
 
+pytestmark = pytest.mark.slow
+
 
 def filled(x, cls=hf.DynamicCache):
     cache = cls()

@@ -15,6 +15,8 @@ from aitune_transformers import prefixes, scheduler
 from aitune_transformers.runner import ModelRunner
 from support import Snapshot, served, tuned
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):

@@ -22,6 +22,8 @@ from aitune_transformers.request import Request
 from aitune_transformers.step import CACHE
 from support import ExportedProgram, Function, Snapshot, served, tuned
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):

@@ -9,6 +9,8 @@ import aitune.torch as ait
 from aitune_transformers.step import CACHE
 from support import ExportedProgram, served
 
+pytestmark = pytest.mark.slow
+
 _MAMBA_2 = {"mamba_n_heads": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}
 _NEMOTRON = {"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 4, "n_groups": 1, "chunk_size": 8}
 OTHERS = {

@@ -11,6 +11,8 @@ from aitune.errors import BackendUnavailableError
 from aitune.plugin import Blockwise
 from support import served
 
+pytestmark = pytest.mark.slow
+
 
 def layers_run(fast, model, *lengths, new=8):
     """How often compiled layers ran for a call, which tuned code must have answered as eager does."""

@@ -20,6 +20,8 @@ from aitune_transformers.length_groups import _cheapest_lengths
 from pretrained_support import SIZES, bert, save_model
 from support import Clock, Snapshot, served
 
+pytestmark = pytest.mark.slow
+
 NOTE = "groups of similar length"
 TEXTS = ["a b " * (40 if index % 8 == 0 else 1 + index % 3) for index in range(64)]
 FRESH = ["c d " * count for count in (2, 45, 1, 3, 2, 1, 44, 2, 3, 1)]

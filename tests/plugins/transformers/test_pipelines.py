@@ -32,6 +32,7 @@ def test_generation_in_batches():
     assert (pipe(TEXTS, batch_size=3), pipe(TEXTS[0])) == expected and served(pipe) == (2, 0)
 
 
+@pytest.mark.slow
 def test_classification_in_batches():
     pipe = classifier(pad_token="<p>")
     expected = [result["score"] for result in pipe(TEXTS, batch_size=3)]

@@ -15,6 +15,8 @@ from aitune.torch.backend import TorchEagerBackend
 from aitune_transformers.prefill_pass import PrefillPass
 from support import Snapshot, forced, served
 
+pytestmark = pytest.mark.slow
+
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 OPTIONS = {"max_new_tokens": 3, "min_new_tokens": 3, **LOGITS}
 
@@ -51,7 +53,6 @@ def names(fast):
     return [module.name.partition(".")[2] for module in ait.get_report(fast).modules]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_it_serves_any_length_padding_and_a_later_turn_also_after_a_load(name, tune):
     model = build(name)
@@ -111,7 +112,6 @@ def test_new_weights_are_followed(tune):
     assert layers_run(fast, model, prompts(model, 40, 40)) == 2
 
 
-@pytest.mark.slow
 @pytest.mark.gpu
 def test_at_the_defaults_a_gpu_gets_a_compiled_prefill_and_sampler():
     def llama():

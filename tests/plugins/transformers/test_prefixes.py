@@ -7,6 +7,8 @@ from generators import VOCABULARY, build, tuned_to_generate
 from aitune_transformers import prefixes
 from support import served
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"max_new_tokens": 4, "min_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
 
 

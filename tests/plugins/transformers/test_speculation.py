@@ -11,6 +11,8 @@ from aitune_transformers.decoder import Decoder
 from aitune_transformers.speculation import Lookup
 from support import Snapshot, served
 
+pytestmark = pytest.mark.slow
+
 LONG = {"max_new_tokens": 100, "min_new_tokens": 100}
 
 

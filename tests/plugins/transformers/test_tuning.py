@@ -17,6 +17,8 @@ from aitune_transformers.attention import one_query_attention
 from aitune_transformers.generation import GenerationAdapter
 from support import Clock, Snapshot, forced, run_python, served, trials, tuned
 
+pytestmark = pytest.mark.slow
+
 
 def selected(obj):
     return sorted(module.name for module, graph in ait.get_report(obj).graphs() if graph.selected)
@@ -166,7 +168,6 @@ def test_weight_only_quantisation_composes(device, compiles):
     assert served(fast) == (1, 0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cls", "name", "device"),
     [

@@ -318,6 +318,7 @@ def test_callers_that_wait_do_not_hold_up_a_cuda_graph_capture():
     assert threading.main_thread() in others and not [thread for thread in others if "caller" in thread.name]
 
 
+@pytest.mark.slow
 def test_the_thread_ends_when_idle_and_nothing_keeps_the_model():
     model = mlp()
     batched, alive = ait.batched(model, 0), weakref.ref(model)

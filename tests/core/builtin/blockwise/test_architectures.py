@@ -10,6 +10,8 @@ from aitune.errors import BackendUnavailableError
 from aitune.plugin import Blockwise, Precision, Transformed
 from support import mlp, served, tokens, tuned
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
 
 

@@ -49,6 +49,7 @@ DIFFERENCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DIFFERENCES)
 def test_blocks_that_differ_in_a_setting_get_a_build_each(name):
     effect, settings = DIFFERENCES[name]
@@ -58,6 +59,7 @@ def test_blocks_that_differ_in_a_setting_get_a_build_each(name):
     blocks_run(fast, model, torch.randn(2, 40, 8))
 
 
+@pytest.mark.slow
 def test_a_setting_that_only_the_longer_samples_reach_tells_blocks_apart():
     def effect(self, x):
         return x * self.setting if x.shape[1] > 4 else x
@@ -185,6 +187,7 @@ def test_threads_share_the_code_and_not_the_weights():
     assert served(fast) == (32, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slow_is_first", [True, False])
 def test_the_fastest_variant_serves(slow_is_first):
     class Slow(Traced):

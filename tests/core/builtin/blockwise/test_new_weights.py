@@ -42,6 +42,7 @@ def test_new_weights_keep_the_code(pair, assign):
         assert blocks_run(fast, model, torch.randn(2, 8)) == 4
 
 
+@pytest.mark.slow
 def test_the_old_weights_are_let_go(pair):
     fast, model = pair
     old = weakref.ref(model.blocks[0].up.weight.untyped_storage())
@@ -51,6 +52,7 @@ def test_the_old_weights_are_let_go(pair):
     assert old() is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -108,6 +110,7 @@ def test_a_lora_of_the_same_rank_keeps_the_code_and_another_rank_runs_eager():
     assert blocks_run(fast, model, x) == 4 and Traced.builds == builds
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_diffusers_model_keeps_its_code_when_its_lora_is_replaced_or_scaled():
     from diffusers import SD3Transformer2DModel

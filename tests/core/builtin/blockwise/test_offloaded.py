@@ -11,6 +11,8 @@ import aitune.torch as ait
 from aitune._spec.state import preserved_state
 from support import Snapshot, graphs, served, tuned
 
+pytestmark = pytest.mark.slow
+
 
 def places(*modules):
     return [(name, t.device, t.dtype) for m in modules for name, t in (*m.named_parameters(), *m.named_buffers())]

@@ -90,10 +90,12 @@ def test_its_error_in_a_lower_precision_rules_out_no_whole_build(monkeypatch):
     assert [trial.status for trial in trials(fast).values()] == ["inaccurate", "selected"]
 
 
+@pytest.mark.slow
 def test_those_that_hang_leave_the_others_half_of_the_time(search):
     statuses, _ = search([1, ["hangs"]], [1, ["hangs"]], time_budget_s=6)
     assert statuses == ["timed out", "skipped", "selected", "slower"]
 
 
+@pytest.mark.slow
 def test_it_does_without_the_optional_jobs_that_fail_or_hang(search):
     assert search([1, ["ends", "fails", "hangs"], True], time_budget_s=6)[0][0] == "selected"

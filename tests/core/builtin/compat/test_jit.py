@@ -34,6 +34,7 @@ def hierarchy():
     return lines[1:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["import torch", "from aitune.global_context import global_context"])
 def test_the_variable_turns_the_mode_on_whichever_is_imported_first(first):
     script = f"""

@@ -26,6 +26,7 @@ def test_a_strategy_from_the_top_level_tunes(name):
     assert cls is getattr(tune_strategy, cls.__name__) and issubclass(cls, ait.TuneStrategy)
 
 
+@pytest.mark.slow
 def test_one_import_is_enough_and_loads_no_torch():
     run_python("""
         import sys

@@ -15,6 +15,8 @@ from aitune.torch.tune_strategy import FastestStrategy
 from quality_support import Classifier, Offers, quantizations_of, within
 from support import Clock, Costly, Paced, Snapshot, mlp, tuned
 
+pytestmark = pytest.mark.slow
+
 X = torch.randn(2, 8)
 MARKUP = "</script><i>x</i><!--{a}"
 SELECTED = '[aria-selected="true"]'

@@ -63,6 +63,7 @@ class Restless(nn.Module):
         return nn.Identity()(x)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_calls_shapes_or_short_lived_modules():
     model = Restless()
     jit.start(JITMode.INSPECT)
@@ -85,6 +86,7 @@ def test_memory_does_not_grow_with_calls_shapes_or_short_lived_modules():
     assert alive() is None
 
 
+@pytest.mark.slow
 def test_the_import_turns_it_on(tmp_path):
     run_python("""
         import aitune.torch.jit.enable_inspection as inspection

@@ -45,6 +45,7 @@ finally:
 """
 
 
+@pytest.mark.slow
 def test_an_unchanged_script_gives_the_same_answers_and_starts_tuned_the_second_time(tmp_path, capsys, monkeypatch):
     (tmp_path / "script.py").write_text(SCRIPT)
     monkeypatch.setattr("sys.argv", ["script.py", "--inspect", "7"])

@@ -11,6 +11,8 @@ from aitune.plugin import Candidate
 from aitune.torch.tune_strategy import FastestStrategy
 from support import Clock, Costly, Paced
 
+pytestmark = pytest.mark.slow
+
 
 class Slow(Costly):
     """Recording reads the real clock."""

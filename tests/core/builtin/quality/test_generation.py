@@ -6,6 +6,8 @@ import aitune.torch as ait
 from quality_support import Offers, within
 from support import served
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ["llama", "t5"])
 def test_a_decode_step_is_judged_on_whole_answers(name, register):

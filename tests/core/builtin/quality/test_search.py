@@ -35,6 +35,7 @@ def statuses(quality):
     return {trial.candidate: trial.status for trial in quality.trials}
 
 
+@pytest.mark.slow
 def test_the_fastest_candidate_that_holds_the_budget_is_kept(register):
     register(Offers(12, 2, 8, ms={12: 6, 8: 4, 2: 1}))
     clock = Clock()
@@ -140,6 +141,7 @@ def test_the_users_own_evaluation_decides(each, register):
     assert (quality.samples, quality.interval is not None) == ((len(UNSEEN), True) if each else (None, False))
 
 
+@pytest.mark.slow
 def test_an_inference_function_may_call_the_model_itself(register):
     register(Offers(2, 8, ms={8: 4, 2: 1}))
     clock = Clock()
@@ -149,6 +151,7 @@ def test_an_inference_function_may_call_the_model_itself(register):
     assert torch.equal(model(UNSEEN), model.layers(UNSEEN)) and not torch.equal(fast(UNSEEN), model(UNSEEN))
 
 
+@pytest.mark.slow
 def test_there_is_a_report_when_only_parts_were_tried_and_none_won():
     clock = Clock()
     model = Classifier(clock)
@@ -234,6 +237,7 @@ def test_a_metric_that_cannot_judge_is_named_before_anything_is_built(quality, f
     assert not list(tmp_path.glob("cache/*/*")) and not any(isinstance(part, ait.Module) for part in model.modules())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "dataset",
     [

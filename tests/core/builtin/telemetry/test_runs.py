@@ -64,6 +64,7 @@ def test_a_foreign_file_is_set_aside(tmp_path):
     assert len(runs()) == 1 and [path.read_text() for path in tmp_path.glob("notes.json.*.bak")] == ["[1, 2]"]
 
 
+@pytest.mark.slow
 def test_two_processes_keep_each_others_runs(tmp_path):
     code = """
         import pathlib, sys, time, torch
