@@ -20,6 +20,7 @@ from aitune.plugin import (
     CudaGraphs,
     GraphSpec,
     Job,
+    QuantizedLayer,
     Requirements,
     Sample,
     ShapeGuard,
@@ -93,7 +94,7 @@ class TorchInductorAotBackend(CompiledBackend):
     def offer_candidates(cls, target: Target) -> list[Candidate]:
         from aitune_backend_inductor.blocks import block_candidates  # which subclasses this class
 
-        large = _weight_bytes(target.module) > LARGE_BYTES
+        large = _weight_bytes(target.module) > LARGE_BYTES or QuantizedLayer.is_in(target.module)
         candidates = [*block_candidates(target, large), *cls._own_candidates(target, large)]
         for name in offered_rewrites(target.device):
             if backend := cls._with_rewrite(name, target, large):

@@ -21,6 +21,7 @@ from aitune.plugin import (
     Candidate,
     CudaGraphs,
     GraphSpec,
+    QuantizedLayer,
     Requirements,
     Runner,
     Sample,
@@ -118,9 +119,10 @@ class TorchInductorJitBackend(Backend):
         return [Candidate(stack, 78 - 2 * rank, "inductor", min_seconds=15) for rank, stack in enumerate(stacks)]
 
     def copied_bytes(self, module: torch.nn.Module) -> int:
-        """Freezing merges the weights of Q, K and V, which are a quarter of a transformer's linear layers."""
-        linears = [part for part in module.modules() if isinstance(part, torch.nn.Linear)]
-        return sum(part.weight.nbytes for part in linears) // 4 if self.config.freezing else 0
+        """Freezing merges Q, K and V, which are a quarter of a transformer's weights, and widens quantised ones."""
+        linears = [part for part in module.modules() if isinstance(part, (torch.nn.Linear, QuantizedLayer))]
+        held = sum(weight.nbytes for part in linears for weight in part.parameters())
+        return held // 4 if self.config.freezing else 0
 
     def build(
         self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path

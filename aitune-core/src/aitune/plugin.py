@@ -14,6 +14,7 @@ from aitune._backend.compiled import CompiledBackend
 from aitune._backend.export import Exported, export_graph
 from aitune._backend.job import Job
 from aitune._backend.quantization import Quantization
+from aitune._backend.quantized_layer import QuantizedLayer
 from aitune._backend.registry import find_backend
 from aitune._backend.shape_guard import ShapeGuard
 from aitune._backend.transforms import Transform, Transformed
@@ -74,6 +75,7 @@ __all__ = [
     "OnnxSource",
     "Precision",
     "Quantization",
+    "QuantizedLayer",
     "Requirements",
     "Result",
     "Runner",

@@ -14,12 +14,14 @@ from aitune.plugin import (
     GraphRewrite,
     Precision,
     Quantization,
+    QuantizedLayer,
     Target,
     Transform,
     Transformed,
     find_backend,
     precisions,
 )
+from aitune_kernels.layers import Int4Linear, Int8Linear
 from aitune_kernels.matmuls import is_bound_by_weights
 from aitune_kernels.selections import only_selects
 from aitune_kernels.transform import QuantizedWeights
@@ -40,6 +42,11 @@ def _suits(program: torch.export.ExportedProgram) -> bool:
 @hookimpl
 def aitune_transforms() -> list[type[Transform]]:
     return [QuantizedWeights]
+
+
+@hookimpl
+def aitune_quantized_layers() -> list[type[QuantizedLayer]]:
+    return [Int4Linear, Int8Linear]
 
 
 @hookimpl

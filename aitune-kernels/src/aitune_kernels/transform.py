@@ -1,37 +1,16 @@
-"""`QuantizedWeights`: linear layers in the form that the matmul kernels read."""
+"""`QuantizedWeights`: a copy of a module with quantised linear layers."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
 from aitune.errors import BackendUnavailableError
 from aitune.plugin import GraphSpec, Sample, Transform, converted_copy
-from aitune_kernels.formats import KINDS, dequantize, quantize
-from aitune_kernels.graph import FLOATS
-
-
-class QuantizedLinear(nn.Module):
-    data: torch.Tensor
-    scales: torch.Tensor
-
-    def __init__(self, layer: nn.Linear, kind: str) -> None:
-        super().__init__()
-        self.training, self.bias = layer.training, layer.bias
-        self.in_features, self.out_features = layer.in_features, layer.out_features
-        for name, tensor in zip(("data", "scales"), quantize(layer.weight, kind), strict=True):
-            self.register_buffer(name, tensor)
-
-    @property
-    def weight(self) -> torch.Tensor:
-        """Models read it too, for its dtype."""
-        return dequantize(self.data, self.scales)
-
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return nn.functional.linear(input, self.weight, self.bias)
+from aitune_kernels.formats import KINDS
+from aitune_kernels.layers import QuantizedLinear, is_plain_linear
 
 
 class QuantizedWeights(Transform):
@@ -56,10 +35,7 @@ class QuantizedWeights(Transform):
         return holder[0]
 
     def _layers(self, module: nn.Module) -> list[nn.Linear]:
-        """No subclass, which may compute something else."""
-        layers = [part for name, part in module.named_modules() if type(part) is nn.Linear and name not in self.keep]
-        plain = [layer for layer in layers if type(layer.weight) is nn.Parameter and "forward" not in vars(layer)]
-        return [layer for layer in plain if layer.weight.dtype in FLOATS and layer.weight.numel()]
+        return [part for name, part in module.named_modules() if is_plain_linear(part) and name not in self.keep]
 
     def copied_bytes(self, module: nn.Module) -> int:
         return sum(layer.weight.numel() for layer in self._layers(module)) // (2 if self.kind == "int4" else 1)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from aitune._backend.backend import Backend, Runner, Target
     from aitune._backend.job import Job
     from aitune._backend.quantization import Quantization
+    from aitune._backend.quantized_layer import QuantizedLayer
     from aitune._backend.transforms import Transform
     from aitune._base.events import Event
     from aitune._base.graph_rewrite import GraphRewrite
@@ -51,6 +52,11 @@ def aitune_graph_rewrites() -> list[GraphRewrite]:
 @hookspec
 def aitune_quantizations(target: Target) -> list[Quantization]:
     """Offer ways to run this graph in fewer bits. Asked only when the user passes `quality=`."""
+
+
+@hookspec
+def aitune_quantized_layers() -> list[type[QuantizedLayer]]:
+    """Offer layers to put in the model's own place. Asked under `Quality(free_weights=True)`, and to load them."""
 
 
 @hookspec

@@ -21,6 +21,7 @@ from aitune._checkpoint.archive import Archive, reading
 from aitune._checkpoint.folder import opened, unpacked
 from aitune._checkpoint.hosts import Placement, mismatches
 from aitune._checkpoint.pause import paused
+from aitune._checkpoint.quantized_layers import empty_layers, put_in_place
 from aitune._checkpoint.storage import LocalTorchStorage, place_to_load
 from aitune._checkpoint.weights import check_fit, check_shards, load_weights, named_parts
 from aitune._report.report import TuningReport
@@ -84,7 +85,8 @@ def load(
     with quiet, opened(place_to_load(path, storage)) as archive:
         manifest = archive.manifest
         with reading(archive.path):
-            check_fit(manifest["weights"], parts, archive.path)
+            layers = empty_layers(manifest.get("quantized_layers", {}), parts, archive.path)
+            check_fit(manifest["weights"], parts | layers, archive.path)
             names = [{"path": str(saved["path"]), "name": str(saved["name"])} for saved in manifest["wrappers"]]
         placement = Placement(parts, names, device_map)
         with reading(archive.path):
@@ -94,7 +96,11 @@ def load(
                 check_shards(manifest["weights"], folder, archive.files)
             # Every refusal is behind us, and the model is changed from here on.
             with paused(obj, parts.values()):
-                load_weights(manifest["weights"], parts, folder, placement.device_for)
+                load_weights(manifest["weights"], parts | layers, folder, placement.device_for)
+                put_in_place(layers, parts)
+            for entry in entries:
+                if entry.place.path in layers:
+                    entry.place = attrs.evolve(entry.place, module=layers[entry.place.path])
             with _wrapped(entries) as wrappers:
                 states = [_state_for(entry, wrappers[entry.place.path]) for entry in entries]
                 plans = [

@@ -16,6 +16,7 @@ from aitune._base.text import printable
 from aitune._cache.fingerprint import structure_key
 from aitune._checkpoint.archive import sums_line, write_archive
 from aitune._checkpoint.folder import locked, publish, staging, tidy, unpacked_path
+from aitune._checkpoint.quantized_layers import layer_formats
 from aitune._checkpoint.storage import LocalTorchStorage, Location, place_to_save
 from aitune._checkpoint.weights import named_parts, save_weights
 from aitune._runtime.find import required_wrappers
@@ -82,11 +83,13 @@ def write_contents(obj: Any, states: dict[tuple[str, str], WrapperState], folder
         place = {"path": path, "method": method} if method else {"path": path}
         wrappers.append({**place, "report": report, **_write_wrapper(wrapped, folder / "backends" / str(index))})
     device = max((torch.device(wrapper["device"]) for wrapper in wrappers), key=lambda device: device.type != "cpu")
+    parts = named_parts(obj)
     return {
         "host": describe_host(device),
         "wrappers": wrappers,
         "reports": [report.to_dict() for report in reports],
-        "weights": save_weights(named_parts(obj), folder),
+        "weights": save_weights(parts, folder),
+        "quantized_layers": layer_formats(parts),
     }
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import attrs
 
 from aitune._backend.backend import Backend, Candidate, Target
+from aitune._backend.quantized_layer import QuantizedLayer
 from aitune._backend.recipe import Recipe, recipe_of
 from aitune._base.plugins import offered
 from aitune._base.text import summary
@@ -50,6 +51,8 @@ def collect_offers(target: Target, is_helper: bool = False) -> Offers:
         except Exception as error:
             logger.warning("%s could not offer candidates: %s", cls.__name__, summary(error))
             declined.append(Trial(cls.__name__, "failed", summary(error)))
+    if QuantizedLayer.is_in(target.module):  # a copy would be in full precision again, since compilers fold constants
+        candidates = [candidate for candidate in candidates if not candidate.backend.copied_bytes(target.module)]
     return Offers(sorted(candidates, key=lambda candidate: -candidate.priority), declined)
 
 

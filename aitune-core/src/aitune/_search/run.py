@@ -119,9 +119,7 @@ class Run:
 
     @property
     def usual_size(self) -> int:
-        """The batch size of the user's own calls, as far as the options and the dataset show it."""
-        own_size = self._batches.own_size if self._batches else None
-        return max(self.options.batch_sizes or [own_size or 1])
+        return usual_size(self.options, self._batches)
 
     def _keep_time_for_whole_call(self) -> None:
         call_s = min(self.recorders[0].call_seconds.get(self.usual_size, [0.0]))
@@ -256,6 +254,11 @@ class Run:
         if not winners and not self.options.dry_run and not any(wrapped.approximated for wrapped in self.searches):
             searches = [search for own in self.searches.values() for search in own if not search.task.is_helper]
             self.report.needed_budget_s = needed_budget_s(searches, self.options.time_budget_s, self.report.phases)
+
+
+def usual_size(options: Options, batches: Batches | None) -> int:
+    """The batch size of the user's own calls, as far as the options and the dataset show it."""
+    return max(options.batch_sizes or [(batches and batches.own_size) or 1])
 
 
 def _strategies(wrapped: WrapperState, tasks: Sequence[Task]) -> Sequence[Any]:

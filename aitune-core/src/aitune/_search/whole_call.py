@@ -77,6 +77,7 @@ class WholeCallCheck:
     timer: Timer
     device: torch.device
     last_moment: float
+    untuned: Callable[[], contextlib.AbstractContextManager[Any]] = diverted
 
     def error(self, example: ExampleCall | None, report: TuningReport) -> float | None:
         """Against what the function gave while it was recorded."""
@@ -115,7 +116,7 @@ class WholeCallCheck:
         with self._calling():
             self._warm_up(_spare_calls(batches, size, len(recorded)), device)
             calls = _fresh_calls(self.func, batches, size, len(recorded), device)
-            timing = _time_in_turns(self.func, calls, self.timer, self.device, self.last_moment)
+            timing = _time_in_turns(self, calls)
         if timing is None or not self._is_reached():
             return None
         return attrs.evolve(timing, ran_tuned=self._tuned_calls() > before)
@@ -187,15 +188,14 @@ def _calls_a_turn(call_s: float, batches: int) -> int:
     return batches * math.ceil(wanted / batches)
 
 
-def _time_in_turns(
-    func: Callable[..., Any], calls: Sequence[Sample], timer: Timer, device: torch.device, last_moment: float
-) -> Timing:
+def _time_in_turns(check: WholeCallCheck, calls: Sequence[Sample]) -> Timing:
     """In each round, eager and the installed plans answer the same batches, long enough to include any waits."""
+    func, timer, device, last_moment = check.func, check.timer, check.device, check.last_moment
 
     def take_turn(batches: Sequence[Sample], is_eager: bool) -> float:
         seconds = 0.0
         time.sleep(SPIN_S)
-        with preserved_randomness(), diverted() if is_eager else contextlib.nullcontext():
+        with preserved_randomness(), check.untuned() if is_eager else contextlib.nullcontext():
             for args, kwargs in map(copied, batches):
                 synchronize(device)
                 seconds += timer.time_call(functools.partial(func, *args, **kwargs), device) / 1e3

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import torch
 
-from aitune._base.host import device_of
+from aitune._base.host import device_of, release_memory
 from aitune._builtin.datasets.readers import open_dataset, open_items
 from aitune._builtin.inspect.holdings import function_for, outermost, required_places
 from aitune._builtin.optimize.descent import Descent
@@ -75,8 +75,8 @@ def optimize(
                     batches = attrs.evolve(batches, own_size=adapter.batch_size, is_limit=True)
                 break
         whole = is_module and inference_function is None
-        stack.enter_context(placement)
-        if not whole:  # otherwise recording sees to both
+        frees_weights = bool(quality and quality.free_weights)
+        if frees_weights or not whole:  # otherwise recording sees to both
             stack.enter_context(_on_device(obj, outermost(places), options))
             stack.enter_context(preserved_state(outermost(places)))
         lossy, budget_s = None, options.time_budget_s
@@ -85,6 +85,9 @@ def optimize(
             lossy = QualityTuning(quality, placement, judged, batches, outermost(places), budget_s)
             batches = lossy.calibration
             options = attrs.evolve(options, time_budget_s=budget_s and EXACT_SHARE * budget_s)
+            if frees_weights:
+                stack.enter_context(lossy.freeing_weights(options))
+        stack.enter_context(placement)
 
         def find_plans(run: Run) -> None:
             Descent(run, placement, function, batches, intercept=inference_function is not None).tune(whole)
@@ -101,6 +104,9 @@ def optimize(
         report = run_tuning(options, find_plans, improve=improve)
         if is_module and not options.dry_run and not any(w.report for w in required_wrappers(result).values()):
             state_of(result).report = report  # only its parts were tried, and their wrappers are gone
+    if frees_weights and report.host:
+        places.clear()  # it holds the layers that were replaced
+        release_memory(torch.device(report.host["device"]))
     return result
 
 

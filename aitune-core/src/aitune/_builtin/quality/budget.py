@@ -23,15 +23,18 @@ class Quality:
         at_least: The least mean of `metric` over held-out samples.
         evaluate: A function that takes the model or pipeline and returns its score, or a score for each sample.
         max_drop: How far that score may fall below the untuned one, in its own units.
+        free_weights: Replace the model's own layers with the smallest quantised ones that hold the budget, and tune
+            that model. The full-precision weights are gone afterwards.
     """
 
     metric: str | Callable[[Any, Any], float] | None = None
     at_least: float | None = None
     evaluate: Callable[[Any], Any] | None = attrs.field(default=None, kw_only=True)
     max_drop: float | None = attrs.field(default=None, kw_only=True)
+    free_weights: bool = attrs.field(default=False, kw_only=True, validator=attrs.validators.instance_of(bool))
 
     def __attrs_post_init__(self) -> None:
-        given = [name for name, value in attrs.asdict(self, recurse=False).items() if value is not None]
+        given = [name for name in ("metric", "at_least", "evaluate", "max_drop") if getattr(self, name) is not None]
         if given == ["metric", "at_least"]:
             self._check_metric()
         elif given == ["evaluate", "max_drop"]:

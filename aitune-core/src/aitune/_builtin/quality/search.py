@@ -174,15 +174,9 @@ class QualitySearch:
             if not choice.names:
                 raise
             return Result(choice, QualityTrial(choice.name, "failed", reason=summary(error)))
-        trial = QualityTrial(choice.name, "slower", estimate.score, estimate.samples, estimate.interval)
+        trial = trial_of(choice.name, estimate, judge)
         if failing:
             trial = attrs.evolve(trial, status="inaccurate", reason=f"{judge.name} is too low at batch {failing[0]}")
-        elif estimate.score < judge.at_least:
-            reason = f"its {judge.name}, {estimate.score:.4g}, is below {judge.at_least:.4g}"
-            trial = attrs.evolve(trial, status="inaccurate", reason=reason)
-        elif not estimate.holds(judge.at_least):
-            reason = f"its {judge.name} is {estimate.score:.4g}, but the interval reaches below {judge.at_least:.4g}"
-            trial = attrs.evolve(trial, status="unproven", reason=reason)
         trial = attrs.evolve(trial, speedup=timing.speedup if timing else None)
         return Result(choice, trial, estimate, timing, worst)
 
@@ -204,6 +198,18 @@ class QualitySearch:
 
 
 _TOO_LOSSY = ("inaccurate", "unproven")
+
+
+def trial_of(name: str, estimate: Estimate, judge: Judge) -> QualityTrial:
+    """One that holds the budget is "slower" until it is selected."""
+    trial = QualityTrial(name, "slower", estimate.score, estimate.samples, estimate.interval)
+    if estimate.score < judge.at_least:
+        reason = f"its {judge.name}, {estimate.score:.4g}, is below {judge.at_least:.4g}"
+        return attrs.evolve(trial, status="inaccurate", reason=reason)
+    if not estimate.holds(judge.at_least):
+        reason = f"its {judge.name} is {estimate.score:.4g}, but the interval reaches below {judge.at_least:.4g}"
+        return attrs.evolve(trial, status="unproven", reason=reason)
+    return trial
 
 
 def _check_served(wrapped: WrapperState) -> None:

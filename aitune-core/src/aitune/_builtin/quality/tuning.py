@@ -19,22 +19,23 @@ from aitune._base.intercept import identity, within
 from aitune._base.plugins import offered
 from aitune._base.text import printable
 from aitune._builtin.datasets.readers import Samples
+from aitune._builtin.quality import evidence
 from aitune._builtin.quality.budget import Quality
+from aitune._builtin.quality.free_weights import WeightSearch
 from aitune._builtin.quality.graphs import QuantizedGraph
 from aitune._builtin.quality.intervals import MIN_SAMPLES, samples_for_share
 from aitune._builtin.quality.judges import EvaluationJudge, HeldOutJudge, Judge
 from aitune._builtin.quality.metrics import METRICS, own_metric
-from aitune._builtin.quality.pictures import as_pictures
-from aitune._builtin.quality.search import Choice, QualitySearch, replace_plan
+from aitune._builtin.quality.search import Choice, QualitySearch, Result, replace_plan
 from aitune._builtin.quality.split import dataset_size_for, split
 from aitune._builtin.selection import worth_tuning
-from aitune._capture.recorder import Batches, batch_of, copied
+from aitune._capture.recorder import Batches, batch_of, copied, on_device_of
 from aitune._report.quality import QualityReport
 from aitune._runtime.approximation import Approximation, offers_of
 from aitune._runtime.scope import diverted
 from aitune._runtime.wrapper_state import WrapperState
-from aitune._search.options import DEFAULT_TIME_BUDGET_S
-from aitune._search.run import Run
+from aitune._search.options import DEFAULT_TIME_BUDGET_S, Options
+from aitune._search.run import Run, usual_size
 from aitune._search.warm_up import warm_up
 from aitune._search.whole_call import Timing, WholeCallCheck
 from aitune._spec.calls import autocast_state, inference
@@ -72,6 +73,7 @@ class QualityTuning:
         self._placement, self._function, self._deadline = placement, function, time.monotonic() + (budget_s or math.inf)
         self.calibration = self._timed_on = batches
         self._judge: Judge | None = None
+        self._weights: WeightSearch | None = None
         if quality.evaluate is not None and quality.max_drop is not None:
             self._judge = EvaluationJudge(modules, placement.obj, quality.evaluate, quality.max_drop)
             self._report = QualityReport(self._judge.name, self._judge.at_least, baseline=self._judge.baseline)
@@ -93,25 +95,69 @@ class QualityTuning:
         self._judge = HeldOutJudge(modules, function, held_out, metric, quality.at_least)
         self._judge.check_metric()
 
+    @contextlib.contextmanager
+    def freeing_weights(self, options: Options) -> Iterator[None]:
+        """Around the exact search, which has these `options`. The old layers are held until it has succeeded."""
+        if self._judge is None:
+            yield
+            return
+        size = usual_size(options, self.calibration)
+        call = functools.partial(self._call, next(self.calibration.calls(size)), size, options.device)
+        self._weights = WeightSearch(self._placement.obj, self._judge, call)
+        try:
+            self._prepare(self._judge, size, options.device)
+            self._weights.run(self._deadline - (options.time_budget_s or 0.0))
+            yield
+        except BaseException:
+            self._weights.undo()
+            raise
+        finally:
+            self._weights = None
+
+    def _prepare(self, judge: Judge, size: int, device: torch.device | None) -> None:
+        now = time.monotonic()
+        judge.prepare(size, now + _REFERENCE_SHARE * (self._deadline - now), device)
+
+    def _call(self, batch: Sample, size: int, device: torch.device | None) -> Any:
+        args, kwargs = copied(batch, device)
+        if isinstance(self._function, torch.nn.Module):
+            args, kwargs = on_device_of(self._function, args, kwargs)
+        with batch_of(size), inference(autocast_state()):
+            return self._function(*args, **kwargs)
+
     def improve(self, run: Run) -> None:
         """Put the fastest code that holds the budget in place of the exact plans, if there is any."""
         keep = run.winners()
-        if self._judge is not None:
-            seconds = _REFERENCE_SHARE * (self._deadline - time.monotonic())
-            with phase("reference", spent=run.report.phases):
-                self._judge.prepare(run.usual_size, time.monotonic() + seconds, run.options.device)
+        if self._weights and self._weights.best:
+            self._report_weights(run, self._weights, self._weights.best)
+        elif self._judge is not None:
+            if not self._weights:
+                with phase("reference", spent=run.report.phases):
+                    self._prepare(self._judge, run.usual_size, run.options.device)
             search = self._search(run, self._judge)
             self._select(run, search)
-            self._report = _evidence(self._report, search, split_data=self.calibration is not self._timed_on)
+            self._report = evidence.of_search(self._report, search, split_data=self.calibration is not self._timed_on)
             keep = [*run.winners(), *(search.best.choice.approximated or ())[:1]]
-            if self._report.message:
-                logger.warning(printable(self._report.message))
+            if self._weights:
+                self._report = evidence.of_kept_weights(self._report, self._weights.results)
+        if self._judge is not None and self._report.message:
+            logger.warning(printable(self._report.message))
         run.report.quality = self._report
         self._placement.prune(keep)
 
+    def _report_weights(self, run: Run, weights: WeightSearch, best: Result) -> None:
+        """So far, the whole call was timed against the quantised model in eager, which is slower than the user's."""
+        report = run.report
+        timing = self._time(run, weights.original) if _is_timed(run) else None
+        report.speedup, report.end_to_end_error = timing and timing.speedup, None
+        if timing:
+            report.speedup_is_reliable, report.speedup_batch_size = timing.is_reliable, run.usual_size
+        report.notes.append(f"{weights.freed_bytes() / 1e6:,.1f} MB of weights are freed")
+        is_slower = bool(timing and timing.speedup * timing.noise < 1)
+        self._report = evidence.of_freed_weights(self._report, best, weights.results, is_slower)
+
     def _search(self, run: Run, judge: Judge) -> QualitySearch:
-        is_timed = all(search.config.validate_performance for own in run.searches.values() for search in own)
-        timer = functools.partial(self._time, run) if is_timed else None
+        timer = functools.partial(self._time, run) if _is_timed(run) else None
         search = QualitySearch(run, self._placement.obj, judge, timer, self._deadline)
         series = list(self._approximations(run))
         for wrapped, approximations in series:
@@ -144,25 +190,21 @@ class QualityTuning:
         return [QuantizedGraph(owners[search], search, run.plans[search], self._deadline) for search in slowest]
 
     def _approximations(self, run: Run) -> Iterator[tuple[WrapperState, Sequence[Approximation]]]:
-        def call(batch: Sample) -> Any:
-            args, kwargs = copied(batch, run.options.device)
-            with batch_of(size), inference(autocast_state()):
-                return self._function(*args, **kwargs)
-
         size = min(run.recorders[0].call_seconds)
         batches = itertools.islice(self.calibration.calls(size), _CALIBRATION_CALLS)
-        calls = [functools.partial(call, batch) for batch in batches]
+        calls = [functools.partial(self._call, batch, size, run.options.device) for batch in batches]
         for cls in (cls for cls in offered("aitune_approximations") if not cls.lossless):
             with preserved_randomness(), phase("calibrate", spent=run.report.phases):
                 offers = offers_of(cls, self._placement.obj, calls)
             places = {place.path: place for place in self._placement.places()}
             yield from ((self._placement.wrap(places[series.path]), series.approximations) for series in offers)
 
-    def _time(self, run: Run) -> Timing | None:
+    def _time(self, run: Run, untuned: Callable[[], Any] = diverted) -> Timing | None:
         timer = next(search for own in run.searches.values() for search in own).config.profiling.measuring_strategy
         call_s = min(run.recorders[0].call_seconds[run.usual_size])
         end = time.monotonic() + max(_TIMING_SECONDS, 3 * call_s)
-        check = WholeCallCheck(self._function, list(run.searches), timer, torch.device(run.report.host["device"]), end)
+        device = torch.device(run.report.host["device"])
+        check = WholeCallCheck(self._function, list(run.searches), timer, device, end, untuned)
         with batch_of(run.usual_size):
             return check.time(self._timed_on, run.usual_size, [call_s], run.options.device)
 
@@ -190,33 +232,6 @@ class QualityTuning:
             report.speedup_batch_size = run.usual_size
 
 
-def _evidence(report: QualityReport, search: QualitySearch, split_data: bool) -> QualityReport:
-    best, is_lossy, needed = search.best, search.best is not search.exact, search.needed_samples
-    if needed and split_data:
-        needed = dataset_size_for(needed)
-    trials = tuple(attrs.evolve(t, status="selected") if t is best.trial else t for t in search.trials)
-    return attrs.evolve(
-        report,
-        candidate=best.choice.name,
-        is_lossy=is_lossy,
-        score=best.trial.score,
-        samples=best.trial.samples,
-        interval=best.trial.interval,
-        needed_samples=needed,
-        message="" if is_lossy else f"Exact code is kept: {_why_exact(search, needed)}",
-        trials=trials,
-        pictures=as_pictures(*best.worst) if best.worst else (),
-    )
-
-
-def _why_exact(search: QualitySearch, needed: int | None) -> str:
-    statuses = {trial.status for trial in search.trials[1:]}
-    if needed:
-        return f"there are too few samples to show that a faster candidate holds the budget. That takes about {needed}."
-    if search.is_cut_short:
-        return "time_budget_s ran out before a lossy candidate held the budget."
-    if not statuses:
-        return "no plugin has a lossy candidate for a module that the quality depends on."
-    if "inaccurate" in statuses:
-        return "no faster candidate holds the budget."
-    return "no lossy candidate is faster." if "slower" in statuses else "every lossy candidate failed."
+def _is_timed(run: Run) -> bool:
+    searches = [search for own in run.searches.values() for search in own]
+    return bool(searches) and all(search.config.validate_performance for search in searches)
