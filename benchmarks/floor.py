@@ -14,7 +14,7 @@ def bytes_read(model: Any, cache: Any, new_tokens: int, calls: int = 1) -> int:
     """`cache` is what one call left. Several `calls` count as one batch. Encoding and prefill are left out."""
     decoder = model.get_decoder()
     tables = [part.weight for part in decoder.modules() if isinstance(part, torch.nn.Embedding)]
-    weights = (set(decoder.parameters()) - set(tables)) | {model.get_output_embeddings().weight}
+    weights = (set(decoder.parameters()) - set(tables)) | set(model.get_output_embeddings().parameters())
     own, crossed = getattr(cache, "self_attention_cache", cache), getattr(cache, "cross_attention_cache", None)
     entries = sum(tensor[:, :, new_tokens // 2 :].nbytes for tensor in _tensors(own))  # at its mean length
     entries += sum(tensor.nbytes for tensor in _tensors(crossed)) if crossed else 0

@@ -56,20 +56,40 @@ def suite(folder: Path) -> list[Entry]:
 
     def entry(case: str, name: str, way: str, family: str = "llama", **arguments: Any) -> Entry:
         arguments |= {"way": way, "family": family, "path": str(folder / f"{family}.ait")}
-        builder = "generation:transcriber" if family == "whisper" else "generation:generator"
-        return Entry(case, name, builder, arguments, 0 if way == "ours" else 2 if family == "llama" else 1)
+        return Entry(
+            case, name, "generation:generator", arguments, 0 if way == "ours" else 2 if family == "llama" else 1
+        )
 
     entries: list[Entry] = []
     for case, (peers, arguments) in CASES.items():
         is_first = not entries or "family" in arguments
         entries += [entry(case, OURS, "ours" if is_first else "loaded", **arguments)]
         entries += [entry(case, {"static": STATIC, "eager": EAGER}[peer], peer, **arguments) for peer in peers]
-    for case, batch in SPEECH.items():
-        entries += [entry(case, OURS, "ours" if batch == 1 else "loaded", "whisper", batch=batch)]
-        entries += [entry(case, STATIC, "static", "whisper", batch=batch)]
     entries += [entry(THREADS, OURS, "loaded", calls=16, threads=16), entry(THREADS, IN_TURN, "loaded", calls=16)]
     qwen = {"way": "ours", "path": "", "tiny": False}
     return [*entries, Entry("Qwen3 8 B, batch 1", OURS, "large_contestants:language_model", qwen)]
+
+
+def speech_suite(folder: Path) -> list[Entry]:
+    """Whisper is tuned alone, since its three graphs need all the cores."""
+
+    def entry(case: str, name: str, way: str) -> Entry:
+        arguments = {"way": way, "path": str(folder / "whisper.ait"), "batch": SPEECH[case]}
+        return Entry(case, name, "generation:transcriber", arguments, 0 if way == "ours" else 1)
+
+    one, many = SPEECH
+    peers = [entry(case, STATIC, "static") for case in SPEECH]
+    return [entry(one, OURS, "ours"), entry(many, OURS, "loaded"), *peers]
+
+
+def quantized_suite(folder: Path) -> list[Entry]:
+    """Random weights have no quality to judge, so each contestant's budget admits its own format."""
+
+    def entry(name: str, **arguments: Any) -> Entry:
+        arguments |= {"way": "ours", "path": "", "tiny": False}
+        return Entry("Qwen3 8 B, batch 1", name, "large_contestants:language_model", arguments)
+
+    return [entry(OURS), *(entry(f"{OURS}, int{bits} weights", bits=bits) for bits in (8, 4))]
 
 
 def _build(family: str) -> Any:
@@ -153,8 +173,8 @@ def generator(
     return _contestant(way, fast, path, contestant)
 
 
-def transcriber(way: str, family: str, path: str, batch: int, **tune_options: Any) -> Contestant:
-    model = _build(family)
+def transcriber(way: str, path: str, batch: int, **tune_options: Any) -> Contestant:
+    model = _build("whisper")
     samples, clips = torch.randn(2 + batch, WHISPER["num_mel_bins"], 3000).to(DEVICE, model.dtype).split([2, batch])
 
     def hear(target: Any, audio: torch.Tensor, count: int = NEW_TOKENS, **own: Any) -> Any:
@@ -172,7 +192,7 @@ def transcriber(way: str, family: str, path: str, batch: int, **tune_options: An
 
     def error() -> float:
         result = hear(fast, clips, return_dict_in_generate=True, output_logits=True)
-        expected = _build(family)(clips, decoder_input_ids=result.sequences[:, :-1]).logits[0, -NEW_TOKENS:]
+        expected = _build("whisper")(clips, decoder_input_ids=result.sequences[:, :-1]).logits[0, -NEW_TOKENS:]
         return error_of(expected, torch.stack([logits[0] for logits in result.logits]))
 
     contestant = ready(lambda: hear(fast, clips), start, error, fast if way == "ours" else None, 1)

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 import aitune.torch as ait
 from aitune._checkpoint import load as loading
+from aitune.plugin import QuantizedLayer
 from benchmarks import large_models
 from benchmarks.floor import bytes_read
 from benchmarks.forward import error_of, one_at_a_time
@@ -148,7 +149,16 @@ def pipeline(model: str, way: str, path: str, tiny: bool, sizes: int, **tune_opt
     return contestant
 
 
-def language_model(way: str, path: str, tiny: bool, **tune_options: Any) -> Contestant:
+def _admitting(bits: int) -> ait.Quality:
+    """A budget that weights of `bits` bits hold, and no smaller ones."""
+
+    def evaluate(model: torch.nn.Module) -> float:
+        return -sum(layer.bits < bits for layer in model.modules() if isinstance(layer, QuantizedLayer))
+
+    return ait.Quality(evaluate=evaluate, max_drop=0, free_weights=True)
+
+
+def language_model(way: str, path: str, tiny: bool, bits: int | None = None, **tune_options: Any) -> Contestant:
     with large_models.made_on(DEVICE, DTYPE):
         model = fast = large_models.qwen(tiny)
     samples, prompt = (torch.randint(3, model.config.vocab_size, (rows, 32), device=DEVICE) for rows in (2, 1))
@@ -170,6 +180,7 @@ def language_model(way: str, path: str, tiny: bool, **tune_options: Any) -> Cont
     if way == "static":
         model.generation_config.cache_implementation = "static"
     elif way == "ours":
+        tune_options["quality"] = _admitting(bits) if bits else None
         fast = ait.optimize(
             model, samples, inference_function=lambda ids: generate(model, ids, max_new_tokens=16), **tune_options
         )

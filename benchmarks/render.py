@@ -87,9 +87,10 @@ def _contestants(results: Results) -> str:
     return "\n\n".join([_host(results), _table(head, lines), _table(["Winner", "In"], chosen_for)])
 
 
-def _floors(results: Results) -> str:
+def _floors(suites: list[Results]) -> str:
     lines = [
         [title, f"{case[OURS]['ms']:.0f}", f"{floor:.0f}", f"{floor / case[OURS]['ms']:.0%}"]
+        for results in suites
         for title, case in results["cases"].items()
         if (floor := floor_ms(results, case.get(OURS, {})))
     ]
@@ -216,11 +217,13 @@ def _traffic_gpu(results: Results) -> str:
     (case,) = results["cases"].values()
     passes = [case["eager_s"], *(run[name] for run in (case, case["loaded"]) for name in ("first_s", "second_s"))]
     fresh = _table(_PASSES, [[f"{seconds:.2f}" for seconds in passes]])
+    ways = {"in_turn_s": "In turn", "threads_s": "16 threads", "batched_s": "Through `ait.batched`"}
+    ways |= {"no_model_s": "The same with no model"} if "no_model_s" in case["all_cores"] else {}
     lines = [
-        [title, *(f"{1e3 * case[cores][way]:.0f}" for way in ("in_turn_s", "threads_s", "batched_s"))]
+        [title, *(f"{1e3 * case[cores][way]:.0f}" for way in ways)]
         for title, cores in (("All cores", "all_cores"), ("One core", "one_core"))
     ]
-    threads = _table(["Process runs on", "In turn, ms", "16 threads, ms", "Through `ait.batched`, ms"], lines)
+    threads = _table(["Process runs on", *(f"{title}, ms" for title in ways.values())], lines)
     return "\n\n".join([_host(results), fresh, threads])
 
 
@@ -276,16 +279,15 @@ def render() -> None:
     found = rows(results)
     headlines = [(row.what, row.figure) for row in found if _HEADLINES.match(row.what)]
     parts = {"summary": _summary(found), "headlines": _table(["Case and peer", "Ratio"], headlines)}
-    compared = ("gpu", "families", "generation", "workloads", "cpu", "blocks")
+    compared = ("gpu", "families", "generation", "speech", "quantized", "workloads", "cpu", "blocks")
     parts |= {name: _contestants(results[name]) for name in compared if name in results}
     parts["soak"] = _soaks([soak for name, soak in results.items() if name.startswith("soak")])
     parts["serving"] = _serving([results[name] for name in ("serving_cpu", "serving_cuda") if name in results])
-    if "generation" in results:
-        parts["floors"] = _floors(results["generation"])
+    parts["floors"] = _floors([results[name] for name in ("generation", "speech") if name in results])
     own_tables = {"sweep": _sweep, "traffic_cpu": _traffic, "serving_soak_cpu": _serving_soak}
     own_tables |= {"traffic_gpu": _traffic_gpu, "recipes": _recipes, "guards": _guards, "quality": _quality}
     own_tables |= {"step_reuse": _step_reuse, "prompt_lookup": _prompt_lookup, "same_text": _same_text}
-    own_tables |= {"large": _large}
+    own_tables |= {"large": _large, "trained_dit": _step_reuse}
     parts |= {name: table(results[name]) for name, table in own_tables.items() if name in results}
     if "gpu" in results:
         parts["profile"] = _profile(results["gpu"])

@@ -127,11 +127,24 @@ def generation(folder: Path) -> list[Entry]:
     return suite(folder)
 
 
+def speech(folder: Path) -> list[Entry]:
+    from benchmarks.generation import speech_suite
+
+    return speech_suite(folder)
+
+
+def quantized(folder: Path) -> list[Entry]:
+    from benchmarks.generation import quantized_suite
+
+    return quantized_suite(folder)
+
+
 def blocks(folder: Path) -> list[Entry]:
     from benchmarks.blocks import suite
 
     return suite(folder)
 
 
-SUITES = {s.__name__: s for s in (gpu, aftermath, families, generation, workloads, cpu, quality, choice, costs, blocks)}
+_ON_A_GPU = (gpu, aftermath, families, generation, speech, quantized, workloads)
+SUITES = {suite.__name__: suite for suite in (*_ON_A_GPU, cpu, quality, choice, costs, blocks)}
 NEEDS_NO_GPU = ("cpu", "quality", "choice", "costs", "blocks")

@@ -118,20 +118,26 @@ def _choice(cases: dict[str, Case], device: str = "CPU") -> Iterator[Row]:
         )
 
 
-def _generation(cases: dict[str, Case]) -> Iterator[Row]:
-    def gain(title: str) -> float | None:
-        """Against eager only where the case has no other peer."""
-        case = cases.get(title, {})
-        peers = [name for name in peers_of(case) or case.keys() & {EAGER} if "ms" in case[name]]
-        return best(case, peers) / case[OURS]["ms"] if peers and "ms" in case[OURS] else None
+def _gain_in(cases: dict[str, Case], title: str) -> float | None:
+    """Against eager only where the case has no other peer."""
+    case = cases.get(title, {})
+    peers = [name for name in peers_of(case) or case.keys() & {EAGER} if "ms" in case[name]]
+    return best(case, peers) / case[OURS]["ms"] if peers and "ms" in case[OURS] else None
 
+
+def _speech(cases: dict[str, Case]) -> Iterator[Row]:
+    one, many = (_gain_in(cases, title) for title in cases)
+    yield Row("Whisper against transformers' compiled static cache", one, 2.43)
+    yield Row("The same, with 16 clips", many, 1.4)
+
+
+def _generation(cases: dict[str, Case]) -> Iterator[Row]:
+    gain = functools.partial(_gain_in, cases)
     yield Row("Generation against transformers' compiled static cache", gain("batch 1, 32-token prompt"), 2.5, 3.2)
     yield Row("The same, sampling", gain("batch 1, sampling"), 2.5, 3.2)
     yield Row("The same, with a 4,096-token prompt", gain("batch 1, 4,096-token prompt"), 2, 3)
     yield Row("The same, with 32 prompts of 512 tokens", gain("batch 32, 512-token prompts"), 2, 3)
     yield Row("The same, for a vision-language model", gain("LLaVA 1.5 B, one picture"), 1.5, 2.5)
-    yield Row("The same, for Whisper", gain("Whisper large-v3-turbo, batch 1"), 2.43)
-    yield Row("The same, for Whisper with 16 clips", gain("Whisper large-v3-turbo, batch 16"), 1.4)
     yield Row("`generate` with 4 beams, against eager", gain("4 beams"), 3, 6)
     yield Row("`generate` on a hybrid model, against eager", gain("LFM2 1.2 B, a hybrid"), 3, 6)
     yield Row("`generate` from 16 threads, against the same calls in turn", gain("16 threads, 32-token prompts"), 5, 10)
@@ -163,11 +169,18 @@ def _quality(cases: dict[str, Case]) -> Iterator[Row]:
         yield Row("Its labels that changed on unseen samples, against the budget", changed, 1, None, True)
 
 
-def _step_reuse(cases: dict[str, Case]) -> Iterator[Row]:
+def _step_reuse(model: str, cases: dict[str, Case]) -> Iterator[Row]:
     (case,) = cases.values()
     holds = statistics.fmean(case[OURS]["psnr"]) >= case[OURS]["quality"]["at_least"]
     gain = case[EXACT]["ms"] / case[OURS]["ms"] if holds else 0.0
-    yield Row("A pretrained DDPM at 40 dB on unseen seeds, against our exact winner", gain, 2, 3.5)
+    yield Row(f"{model} on unseen seeds, against our exact winner", gain, 2, 3.5)
+
+
+def _quantized(cases: dict[str, Case]) -> Iterator[Row]:
+    (case,) = cases.values()
+    for name in sorted(case.keys() - {OURS}):
+        gain = case[OURS]["ms"] / case[name]["ms"] if "ms" in case[name] and "ms" in case[OURS] else None
+        yield Row(f"Qwen3 8 B with {name.partition(', ')[2]}, against our own bf16", gain, 1.5, 2.5)
 
 
 def _prompt_lookup(cases: dict[str, Case]) -> Iterator[Row]:
@@ -259,11 +272,14 @@ def rows(results: dict[str, dict[str, Any]]) -> list[Row]:
         "aftermath": _aftermath,
         "guards": _guards,
         "generation": _generation,
+        "speech": _speech,
         "prompt_lookup": _prompt_lookup,
         "workloads": _workloads,
         "cpu": _cpu,
         "quality": _quality,
-        "step_reuse": _step_reuse,
+        "step_reuse": functools.partial(_step_reuse, "A pretrained DDPM at 40 dB"),
+        "trained_dit": functools.partial(_step_reuse, "A trained DiT at 30 dB"),
+        "quantized": _quantized,
         "traffic_cpu": _traffic_cpu,
         "traffic_gpu": _traffic_gpu,
         "serving_cpu": functools.partial(_serving, "CPU", 2, 3),
