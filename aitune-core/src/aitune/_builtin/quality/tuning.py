@@ -149,7 +149,7 @@ class QualityTuning:
         """So far, the whole call was timed against the quantised model in eager, which is slower than the user's."""
         report = run.report
         timing = self._time(run, weights.original) if _is_timed(run) else None
-        report.speedup, report.end_to_end_error = timing and timing.speedup, None
+        report.speedup, report.end_to_end_error = timing.speedup if timing else None, None
         if timing:
             report.speedup_is_reliable, report.speedup_batch_size = timing.is_reliable, run.usual_size
         report.notes.append(f"{weights.freed_bytes() / 1e6:,.1f} MB of weights are freed")
