@@ -71,11 +71,11 @@ def suite(folder: Path) -> list[Entry]:
 
 
 def speech_suite(folder: Path) -> list[Entry]:
-    """Whisper is tuned alone, since its three graphs need all the cores."""
+    """Apart from the other tunings, since Whisper's encoder and decode step need all the cores."""
 
     def entry(case: str, name: str, way: str) -> Entry:
         arguments = {"way": way, "path": str(folder / "whisper.ait"), "batch": SPEECH[case]}
-        return Entry(case, name, "generation:transcriber", arguments, 0 if way == "ours" else 1)
+        return Entry(case, name, "generation:transcriber", arguments, 1 if way == "loaded" else 0)
 
     one, many = SPEECH
     peers = [entry(case, STATIC, "static") for case in SPEECH]

@@ -18,7 +18,7 @@ from aitune_transformers.sampler import Draw, draw_for
 from aitune_transformers.seeds import SeededDraw
 from aitune_transformers.speculation import Record, Speculator
 from aitune_transformers.step import CACHE
-from aitune_transformers.suppression import merge_suppressions
+from aitune_transformers.suppression import Suppression, merge_suppressions
 
 
 @attrs.frozen
@@ -34,16 +34,18 @@ class _Ending:
 
     def __init__(self, device: torch.device, late: bool) -> None:
         self._device, self._late = device, late
+        self._stream: Any = torch.cuda.current_stream(device) if late else None
         self._pending: tuple[torch.Tensor, Any, int] | None = None
         self.surplus = 0
 
     def is_reached(self, ended: torch.Tensor) -> bool:
+        ended = ended if len(ended) == 1 else ended.all()
         if not self._late:
-            return bool(ended.all())
+            return bool(ended)
         generator = torch.cuda.default_generators[self._device.index]
-        flag = ended.all().to("cpu", non_blocking=True)
+        flag = ended.to("cpu", non_blocking=True)
         earlier = self._pending
-        self._pending = flag, torch.cuda.current_stream(self._device).record_event(), generator.get_offset()
+        self._pending = flag, self._stream.record_event(), generator.get_offset()
         if earlier is None:
             return False
         earlier[1].synchronize()
@@ -63,11 +65,13 @@ class Sequences:
         config, self._tuned = request.config, tuned
         self._draw: Draw | None = None
         self._processors = merge_suppressions(request.processors)
+        self._may_edit_logits = not all(isinstance(processor, Suppression) for processor in self._processors)
         self.request, self.ids = request, request.input_ids
         self.rows, self.length = self.ids.shape
         self.last_tokens = self.ids.new_empty(0)
         self.criteria = [criterion for criterion in request.criteria if not _is_the_limit(criterion, request)]
         self.ended = torch.zeros(self.rows, dtype=torch.bool, device=self.ids.device)
+        self._ending_tokens: dict[int, torch.Tensor] = {}
         self._limit = request.criteria.max_length
         pads = self.rows > 1 and any(hasattr(criterion, "eos_token_id") for criterion in self.criteria)
         self._pad = request.pad.to(self.ids.device) if pads else None
@@ -91,19 +95,27 @@ class Sequences:
             self._draw = draw_for(self._processors, logits, self._tuned)
         if self._logits is not None:
             self._logits += (logits.clone(),)
-        tokens = self._draw(self.ids, logits) if self._draw else self._choose(logits, likeliest)
-        if self._pad is not None:
-            tokens = torch.where(self.ended, self._pad, tokens)
+        chosen = self._draw(self.ids, logits) if self._draw else self._choose(logits, likeliest)
+        tokens = chosen if self._pad is None else torch.where(self.ended, self._pad, chosen)
         self.ids, self.last_tokens = torch.cat([self.ids, tokens[:, None]], dim=-1), tokens
         self.length += 1
         for criterion in self.criteria:
-            self.ended = self.ended | criterion(self.ids, self._scores)
+            self.ended = self.ended | self._has_ended(criterion, chosen, logits.shape[1])
+
+    def _has_ended(self, criterion: Any, chosen: torch.Tensor, vocabulary: int) -> Any:
+        """A small model's step is shorter than the host's work on each token, so end tokens are looked up."""
+        if type(criterion) is not EosTokenCriteria:
+            return criterion(self.ids, self._scores)
+        if id(criterion) not in self._ending_tokens:
+            every_token: Any = torch.arange(vocabulary, device=self.ids.device)[:, None]
+            self._ending_tokens[id(criterion)] = criterion(every_token, None)
+        return self._ending_tokens[id(criterion)].index_select(0, chosen)  # a pad may lie outside the vocabulary
 
     def _choose(self, logits: torch.Tensor, likeliest: torch.Tensor | None) -> torch.Tensor:
         processors = self._processors
-        scores: torch.Tensor = processors(
-            self.ids, logits.clone() if processors or self._scores is not None else logits
-        )
+        scores = logits.clone() if self._may_edit_logits or self._scores is not None else logits
+        for processor in processors:  # their list would read each one's signature, at every token
+            scores = processor(self.ids, scores)
         if self._scores is not None:
             self._scores += (scores,)
         if self.request.config.do_sample:

@@ -11,6 +11,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer
 
 from aitune.errors import NotCoveredError
+from aitune_transformers.cache_layers import GrowingLayer
 from aitune_transformers.hybrid import ATTENTION, STATE, layers_of, states_of
 from aitune_transformers.request import Request
 from aitune_transformers.step import CACHE
@@ -35,7 +36,9 @@ def prefill(request: Request) -> Prefilled:
 def _empty_cache(request: Request) -> Any:
     """In which every attention layer keeps all its entries, those with a sliding window too."""
     if request.has_source:
-        return EncoderDecoderCache(DynamicCache(), DynamicCache())
+        crossed = DynamicCache()
+        crossed.layer_class_to_replicate = GrowingLayer
+        return EncoderDecoderCache(DynamicCache(), crossed)
     if not request.layer_kinds:
         return DynamicCache()
     cache = DynamicCache(config=request.model.config)

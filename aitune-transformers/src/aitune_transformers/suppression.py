@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,20 +18,21 @@ _IS_ACTIVE: dict[type, Callable[[Any, int], bool]] = {
 }
 
 
-class _Suppression:
-    """The processors themselves make the mask, whenever one of them starts or stops."""
+class Suppression:
+    """The processors themselves make the mask, whenever one of them starts or stops. It edits no scores in place."""
 
     def __init__(self, processors: list[Any]) -> None:
         self._processors = hf.LogitsProcessorList(processors)
-        self._masks: dict[tuple[bool, ...], torch.Tensor] = {}
+        self._masks: dict[tuple[bool, ...], tuple[torch.Tensor, torch.Tensor]] = {}
 
     def __call__(self, input_ids: Any, scores: torch.Tensor) -> torch.Tensor:
         active = tuple(_IS_ACTIVE[type(own)](own, input_ids.shape[-1]) for own in self._processors)
         if not any(active):
             return scores
         if active not in self._masks:
-            self._masks[active] = self._processors(input_ids[:1], torch.zeros_like(scores[:1])).isneginf()
-        return scores.masked_fill(self._masks[active], -math.inf)
+            masked = self._processors(input_ids[:1], torch.zeros_like(scores[:1]))
+            self._masks[active] = masked.isneginf(), masked
+        return torch.where(*self._masks[active], scores)
 
 
 def merge_suppressions(processors: Sequence[Any]) -> Any:
@@ -40,5 +40,5 @@ def merge_suppressions(processors: Sequence[Any]) -> Any:
     merged: list[Any] = []
     for only_forbids, group in itertools.groupby(processors, lambda processor: type(processor) in _IS_ACTIVE):
         neighbours = list(group)
-        merged += [_Suppression(neighbours)] if only_forbids else neighbours
+        merged += [Suppression(neighbours)] if only_forbids else neighbours
     return hf.LogitsProcessorList(merged)

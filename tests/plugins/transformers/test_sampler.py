@@ -1,5 +1,6 @@
 """The sampler against transformers' processors."""
 
+import functools
 import itertools
 
 import pytest
@@ -7,8 +8,9 @@ import torch
 import transformers as hf
 from generators import build, prompts, tuned_to_generate
 
+from aitune.torch.backend import TorchInductorAotBackend
 from aitune_transformers.sampler import Sampler, Sampling, draw_for
-from support import served
+from support import served, tuned
 
 VOCABULARY = 4200
 
@@ -68,3 +70,19 @@ def test_a_seeded_call_draws_eagers_tokens(monkeypatch):
         for use_cache in (True, False)  # eager answers the second
     ]
     assert torch.equal(*own) and served(fast) == (2, 1) and len(calls) == 24
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@torch.no_grad()
+def test_it_compiles_for_a_large_vocabulary():
+    sampler, sampling = Sampler(), Sampling.of(warpers(0.7, 50, 0.9))
+
+    def draw(target, scores):
+        inputs = sampling.inputs(scores)
+        inputs["noise"].exponential_(generator=torch.Generator(scores.device).manual_seed(0))
+        return target(**inputs)[0]
+
+    samples, unseen = torch.randn(2, 4, 128256, device="cuda").bfloat16().float()
+    fast = tuned(sampler, samples, TorchInductorAotBackend(), inference_function=functools.partial(draw, sampler))
+    assert torch.equal(draw(fast, unseen), draw(Sampler(), unseen)) and served(fast) == (1, 0)

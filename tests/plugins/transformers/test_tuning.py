@@ -9,8 +9,9 @@ import transformers as hf
 from generators import build, prompts, tuned_to_generate
 
 import aitune.torch as ait
+from aitune._search.evaluator import Evaluator
 from aitune.errors import CorrectnessCheckError, IncompatibleHostError
-from aitune.plugin import plugin_manager
+from aitune.plugin import CudaGraphs, plugin_manager
 from aitune.torch.backend import TorchAOBackend, TorchEagerBackend, TorchInductorAotBackend, TorchInductorJitBackend
 from aitune.torch.tune_strategy import FastestStrategy
 from aitune_transformers.attention import one_query_attention
@@ -185,6 +186,16 @@ def test_the_step_compiles_and_survives_a_checkpoint(cls, name, device):
         assert_generates(candidate, model, 7, 3)
         assert_generates(candidate, model, 4, 90, 6)
         assert set(ait.stats(candidate)["reasons"]) <= ({"no tuned graph covers the call"} if name == "t5" else set())
+
+
+@pytest.mark.gpu
+def test_a_step_is_timed_as_its_loop_replays_it(monkeypatch):
+    timed, time = [], Evaluator.time
+    monkeypatch.setattr(Evaluator, "time", lambda self, calls: timed.append(calls) or time(self, calls))
+    model = build("whisper", "cuda")
+    fast = tuned_to_generate(model, CudaGraphs(TorchEagerBackend()), batch_sizes=[2])
+    assert any(isinstance(getattr(calls[0], "__self__", None), torch.cuda.CUDAGraph) for calls in timed)
+    assert_generates(fast, model, 4, 4)
 
 
 @pytest.mark.parametrize("additive", [False, True])

@@ -34,6 +34,7 @@ class Task:
     cache_key: str = ""
     probe_seconds: float = math.inf  # for eager's answers to probes beyond one of each batch size
     is_helper: bool = False
+    is_step: bool = False
 
     @functools.cached_property
     def reference(self) -> Reference:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -88,3 +88,7 @@ class ReplaysGraphs(abc.ABC):
     @abc.abstractmethod
     def embed_checks(self, witness: Witness, sums: bool) -> GraphChecks | None:
         """The checks that its graphs end with from now on, if it can capture them."""
+
+    @abc.abstractmethod
+    def bare_replay(self, tensors: Sequence[torch.Tensor]) -> Callable[[], None] | None:
+        """Replays a new graph that reads `tensors` in place and checks nothing, if it can capture one."""

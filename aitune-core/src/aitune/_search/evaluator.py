@@ -18,6 +18,7 @@ from aitune._base.text import summary
 from aitune._capture.reference import Probe
 from aitune._capture.task import Task
 from aitune._runtime.dispatcher import Dispatcher
+from aitune._runtime.graph_checks import ReplaysGraphs
 from aitune._runtime.plan import UNCHECKED, CheckResult, Variant, single_variant_plan
 from aitune._search.config import SearchConfig
 from aitune._search.load import LoadMeter
@@ -77,7 +78,8 @@ class Evaluator:
 
     def measure(self, task: Task, bucket: Bucket, variant: Variant, rival: Variant | None) -> Measurement:
         """Time `variant` through the dispatch that would serve it. Raises `NotCoveredError` if that fell back."""
-        args, kwargs = task.spec.sample(task.reference.by_batch_size[bucket.batch_size].tensors)
+        tensors = task.reference.by_batch_size[bucket.batch_size].tensors
+        args, kwargs = task.spec.sample(tensors)
 
         def dispatcher_of(served: Variant) -> Dispatcher:
             return Dispatcher(task.module, task.name, [single_variant_plan(task.spec, served)], quiet=True)
@@ -88,6 +90,9 @@ class Evaluator:
             calls["eager"] = functools.partial(task.module.forward, *args, **kwargs)
         if rival:
             calls["rival"] = functools.partial(dispatcher_of(rival).call, args, kwargs)
+        if task.is_step and (replays := _replays({"own": variant, "rival": rival}, tensors)):
+            calls["own"]()  # shows whether dispatch would serve it
+            calls |= replays
         timings = dict(zip(calls, self.time(list(calls.values())), strict=True))
         if dispatcher.stats.reasons:
             raise NotCoveredError(dispatcher.stats.last_problem)
@@ -108,6 +113,19 @@ class Evaluator:
         """Tuned code goes first, so that a call that it refuses costs no eager run."""
         actual = tuned()
         return relative_error(eager(), actual)
+
+
+def _replays(variants: dict[str, Variant | None], tensors: Sequence[torch.Tensor]) -> dict[str, Call]:
+    """A step as its loop runs it, for all of them or for none. Dispatch can take longer than the step itself."""
+    replays: dict[str, Call] = {}
+    for name, variant in variants.items():
+        if variant is None:
+            continue
+        backend = variant.code and variant.code.backend
+        if not (isinstance(backend, ReplaysGraphs) and (replay := backend.bare_replay(tensors))):
+            return {}
+        replays[name] = replay
+    return replays
 
 
 def _answers(task: Task, backend: Backend) -> Answers:

@@ -8,7 +8,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from aitune._base.text import summary
 from aitune._base.threads import CaptureTurns, replay
 from aitune._base.torch_private import borrowed, raw_stream
 from aitune._builtin.cuda_graphs.cache import CudaGraphCache
+from aitune._builtin.cuda_graphs.capture import capture_cuda_graph
 from aitune._builtin.cuda_graphs.padding import Padding, fill_corner, learn_padding, zero_padded
 from aitune._builtin.cuda_graphs.worth import gains_nothing, replay_seconds
 from aitune._runtime.follow import FollowsChanges
@@ -139,6 +140,17 @@ class CudaGraphs(FlatBackend, ReplaysGraphs, FollowsChanges):
                     capture[0].replay()  # the first uploads it
         self._warm_past_ladder()
         return self._checks
+
+    def bare_replay(self, tensors: Sequence[torch.Tensor]) -> Callable[[], None] | None:
+        if not self._turns.is_alone():
+            return None
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                graph, _ = capture_cuda_graph(functools.partial(self._direct, tensors), self._device)
+        except Exception as error:
+            logger.info("The shapes %s are timed through dispatch: %s", _key(tensors), summary(error))
+            return None
+        return graph.replay
 
     def release_other_shapes(self, samples: Sequence[Sequence[torch.Tensor]]) -> None:
         """A pool never shrinks, so what stays is captured again, the largest first, in a new one."""
