@@ -22,6 +22,7 @@ from aitune_backend_inductor.torch_private import (
     cache_triton_analysis,
     compile_package,
     compiling,
+    keep_writers_apart,
     leave_triton_unread,
     open_package,
     reduce_rows_in_registers,
@@ -106,6 +107,7 @@ def compile_program(
     _set_switches(decode_constant(switches))
     program, options = torch.export.load(folder / PROGRAM), decode_constant(settings)
     shared_weights.fill_in(program, shared)
+    keep_writers_apart()
     if device == "cpu":
         leave_triton_unread()
     else:

@@ -184,6 +184,23 @@ def cache_triton_analysis() -> None:
             setattr(triton_kernel_wrap, name, cached(getattr(triton_kernel_wrap, name)))
 
 
+def keep_writers_apart() -> None:
+    """Inductor remembers the C++ arrays that it has declared by the `id` of the function that wrote them.
+
+    Once that is freed, another can get its `id`, and the code fails to compile, by chance. It lasts, so call it in a
+    job only.
+    """
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+    declare, writers = CppWrapperCpu.codegen_int_array_var, []
+
+    def keeping(self: Any, int_array: str, writeline: Any, *args: Any, **kwargs: Any) -> str:
+        writers.append(writeline)
+        return declare(self, int_array, writeline, *args, **kwargs)
+
+    CppWrapperCpu.codegen_int_array_var = keeping  # type: ignore[method-assign]
+
+
 def leave_triton_unread() -> None:
     """For its caches' keys, Inductor hashes all of Triton's files, which takes seconds. Code for a CPU uses none.
 

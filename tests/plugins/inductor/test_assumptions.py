@@ -1,10 +1,13 @@
 """What Inductor settles after tracing."""
 
+import itertools
+
 import pytest
 import torch
 from torch.nn import functional
 
 from aitune.torch.backend import TorchInductorAotBackend, TorchInductorJitBackend
+from aitune_backend_inductor.torch_private import keep_writers_apart
 from support import Function, served, tuned
 
 pytestmark = pytest.mark.slow
@@ -34,3 +37,16 @@ def test_results_have_their_own_memory_and_follow_the_default_dtype(backend):
     finally:
         torch.set_default_dtype(torch.float32)
     assert served(wrapper) == (1, 0) and len({tensor.data_ptr() for tensor in (x, *results)}) == 6
+
+
+def test_an_array_is_declared_for_each_writer_though_one_takes_anothers_address(monkeypatch):
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+    monkeypatch.setattr(CppWrapperCpu, "codegen_int_array_var", CppWrapperCpu.codegen_int_array_var)
+    keep_writers_apart()
+    wrapper, lines = object.__new__(CppWrapperCpu), []
+    wrapper.codegen_int_array_var_cache, wrapper.declared_int_array_vars = {}, set()
+    wrapper.int_array_id = itertools.count()
+    for _ in range(5):
+        wrapper.codegen_int_array_var("{1L}", lambda line: lines.append(line))
+    assert len(lines) == 5
