@@ -208,7 +208,9 @@ def test_progress_is_plain_lines_in_a_pipe_and_can_be_turned_off(capfd):
         assert "\x1b" not in text
 
 
-@pytest.mark.parametrize(("columns", "end"), [(80, "...: 4.00x at batch 1, 4.00x at batch 2"), (50, "long...")])
+@pytest.mark.parametrize(
+    ("columns", "end"), [(100, "...: 4.00x at batch 1, 4.00x at batch 2, 4.00x at batch 4"), (50, "long...")]
+)
 def test_a_progress_line_loses_some_of_a_long_name_and_no_part_of_a_figure(columns, end, capfd, monkeypatch):
     monkeypatch.setenv("COLUMNS", str(columns))
     ait.config.progress, clock = True, Clock()
