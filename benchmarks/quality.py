@@ -84,7 +84,8 @@ def suite(folder: Path) -> list[Entry]:
             "OpenVINO, int8 with accuracy control": ("openvino", {"kind": "controlled"}),
         }
         for name, (builder, own) in contestants.items():
-            entries.append(Entry(task, name, f"quality:{builder}", common | own, stage=int(name != EAGER)))
+            stage = 2 * number + (name != EAGER)  # one task at a time, since each contestant holds 2 GB
+            entries.append(Entry(task, name, f"quality:{builder}", common | own, stage))
     return entries
 
 

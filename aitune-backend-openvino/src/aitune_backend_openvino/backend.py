@@ -29,7 +29,7 @@ from aitune.plugin import (
     precisions,
 )
 from aitune_backend_openvino.job import MODEL, NOTES, WEIGHTS
-from aitune_backend_openvino.runtime import DISTRIBUTION, has_bf16, missing_runtime
+from aitune_backend_openvino.runtime import DISTRIBUTION, has_bf16, has_vnni, missing_runtime
 from aitune_backend_openvino.session import Session
 
 _GUARD = "shapes.json"
@@ -48,6 +48,11 @@ def _check_precision(_: object, __: object, value: str) -> None:
         raise ValueError(f"precision must be 'fp32', 'bf16' or 'int8', not {value!r}.")
 
 
+def _check_bits(_: object, __: object, value: int) -> None:
+    if value not in (7, 8):
+        raise ValueError(f"weight_bits must be 7 or 8, not {value!r}.")
+
+
 def _layer_names(names: Iterable[str]) -> tuple[str, ...]:
     if isinstance(names, str):
         raise TypeError(f"fp32_layers must be a list of names, such as [{names!r}].")
@@ -58,15 +63,17 @@ def _layer_names(names: Iterable[str]) -> tuple[str, ...]:
 class OpenVINOBackendConfig(BackendConfig):
     """`precision` is "fp32", "bf16" on a CPU that has it, or "int8", with ranges from the samples.
 
-    `fp32_layers` names layers that int8 leaves alone.
+    `fp32_layers` names layers that int8 leaves alone. Its `weight_bits` are 7, or 8 on a CPU with VNNI.
     """
 
     precision: str = attrs.field(default="fp32", validator=_check_precision)
     fp32_layers: tuple[str, ...] = attrs.field(default=(), converter=_layer_names)
+    weight_bits: int = attrs.field(default=7, validator=_check_bits)
 
     def __attrs_post_init__(self) -> None:
-        if self.fp32_layers and self.precision != "int8":
-            raise ValueError(f"fp32_layers needs precision='int8', not {self.precision!r}.")
+        if (self.fp32_layers or self.weight_bits == 8) and self.precision != "int8":
+            setting = "fp32_layers" if self.fp32_layers else "weight_bits"
+            raise ValueError(f"{setting} needs precision='int8', not {self.precision!r}.")
 
 
 class OpenVINOBackend(CompiledBackend):
@@ -105,12 +112,14 @@ class OpenVINOBackend(CompiledBackend):
         source = OnnxSource.write(module, graph_spec, data, cache_dir, fp32_layers=fp32_layers)
         source.guard.save(cache_dir / _GUARD)
         entry, outputs = "aitune_backend_openvino.job:compile_model", (MODEL, WEIGHTS, NOTES, *source.outputs)
-        options = {"source": source.options, "precision": precision}
+        options = {"source": source.options, "precision": precision, "weight_bits": self.config.weight_bits}
         return Job(entry, cache_dir, source.files, outputs, options, str(device), source.imports)
 
     def _check_cpu(self) -> None:
         if self.config.precision == "bf16" and not has_bf16():
             raise BackendUnavailableError("this CPU has no bf16 arithmetic; use precision='fp32'")
+        if self.config.weight_bits == 8 and not has_vnni():
+            raise BackendUnavailableError("this CPU has no VNNI, so products would saturate; use weight_bits=7")
 
     def open_artifacts(self, folder: Path, device: torch.device) -> None:
         self._check_cpu()
@@ -145,8 +154,9 @@ class OpenVINOBackend(CompiledBackend):
         return cls(**state["config"])
 
     def host_requirements(self) -> Requirements:
-        # The model is saved before OpenVINO specialises it for a CPU, so only bf16 ties it to one.
-        return Requirements({DISTRIBUTION: None}, native=self.config.precision == "bf16")
+        # The model is saved before OpenVINO specialises it for a CPU, so only these two tie it to one.
+        native = self.config.precision == "bf16" or self.config.weight_bits == 8
+        return Requirements({DISTRIBUTION: None}, native=native)
 
 
 def offer_quantizations(target: Target) -> list[Quantization]:
@@ -154,6 +164,6 @@ def offer_quantizations(target: Target) -> list[Quantization]:
         return []
 
     def make(kept: tuple[str, ...]) -> OpenVINOBackend:
-        return OpenVINOBackend(precision="int8", fp32_layers=kept)
+        return OpenVINOBackend(precision="int8", fp32_layers=kept, weight_bits=8 if has_vnni() else 7)
 
     return [Quantization(make, activations="tensor", priority=60, min_seconds=20)]

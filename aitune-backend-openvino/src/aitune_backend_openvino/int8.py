@@ -9,9 +9,11 @@ from aitune_backend_openvino.runtime import library
 _LAYERS = ("Convolution", "GroupConvolution", "MatMul")
 # NNCF would quantise these too, though no name in `fp32_layers` could then protect them.
 _NEVER = ("ConvolutionBackpropData", "Gather", "GroupConvolutionBackpropData", "ScaledDotProductAttention")
+# How much of an outlier moves into the weights. NNCF's own 0.95 leaves them too coarse, and needs many more samples.
+_SMOOTHING = 0.8
 
 
-def quantize(model: Any, source: Any, calibration: Any) -> tuple[Any, str]:
+def quantize(model: Any, source: Any, calibration: Any, weight_bits: int) -> tuple[Any, str]:
     """`model`, which was read from the ONNX model `source`, in int8; and a note on what was quantised."""
     nncf = library("nncf")
     nodes, _ = calibration.split(source)
@@ -30,8 +32,10 @@ def quantize(model: Any, source: Any, calibration: Any) -> tuple[Any, str]:
         # It then moves the outliers of activations into the weights, and leaves normalisation alone.
         model_type=nncf.ModelType.TRANSFORMER if has_attention else None,
         ignored_scope=nncf.IgnoredScope(names=sorted(set(others) - chosen), validate=False),
-        # Weights of 7 bits: with 8, the products saturate on CPUs without VNNI, and a checkpoint may move to one.
-        advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE),
+        advanced_parameters=nncf.AdvancedQuantizationParameters(
+            overflow_fix=nncf.OverflowFix.ENABLE if weight_bits == 7 else nncf.OverflowFix.DISABLE,
+            smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=_SMOOTHING),
+        ),
     )
     return quantized, note
 

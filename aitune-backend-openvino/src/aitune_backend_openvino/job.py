@@ -15,10 +15,10 @@ from aitune_backend_openvino.session import Session
 MODEL, WEIGHTS, NOTES = "model.xml", "model.bin", "notes.json"
 
 
-def compile_model(folder: Path, source: dict[str, Any], precision: str) -> None:
+def compile_model(folder: Path, source: dict[str, Any], precision: str, weight_bits: int = 7) -> None:
     example = OnnxSource.convert(folder, source)
     try:
-        notes = _write_model(folder, precision)
+        notes = _write_model(folder, precision, weight_bits)
     finally:
         for name in (OnnxSource.MODEL, OnnxSource.WEIGHTS):
             (folder / name).unlink()
@@ -27,14 +27,14 @@ def compile_model(folder: Path, source: dict[str, Any], precision: str) -> None:
     Session(folder / MODEL, len(example), precision == "bf16")(example)
 
 
-def _write_model(folder: Path, precision: str) -> list[str]:
+def _write_model(folder: Path, precision: str, weight_bits: int) -> list[str]:
     import onnx_ir
 
     source = onnx_ir.load(folder / OnnxSource.MODEL)
     check_model(source)
     model, notes = _read(folder / OnnxSource.MODEL), []
     if precision == "int8":
-        model, note = quantize(model, source, OnnxSource.calibration(folder))
+        model, note = quantize(model, source, OnnxSource.calibration(folder), weight_bits)
         notes.append(note)
     library().save_model(model, folder / MODEL, compress_to_fp16=False)
     return notes

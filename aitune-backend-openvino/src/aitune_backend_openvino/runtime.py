@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from aitune.plugin import OnnxSource
+from aitune.plugin import OnnxSource, cpu_features
 
 DISTRIBUTION = "aitune-backend-openvino"
 
@@ -37,3 +37,8 @@ def missing_runtime(device: torch.device) -> str | None:
 def has_bf16() -> bool:
     """Elsewhere OpenVINO would emulate it, or use fp32 without a word."""
     return "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def has_vnni() -> bool:
+    """Without it, two products of 8 bits by 8 saturate the 16 bits that hold their sum."""
+    return not {"avx512_vnni", "avx_vnni"}.isdisjoint(cpu_features())

@@ -21,7 +21,7 @@ from aitune._backend.transforms import Transform, Transformed
 from aitune._base.config import config
 from aitune._base.events import Event
 from aitune._base.graph_rewrite import GraphRewrite
-from aitune._base.host import package_version
+from aitune._base.host import cpu_features, package_version
 from aitune._base.plugins import plugin_manager
 from aitune._builtin.blockwise.backend import Blockwise
 from aitune._builtin.compat.backend_config import BackendConfig
@@ -100,6 +100,7 @@ __all__ = [
     "checked_config",
     "config",
     "converted_copy",
+    "cpu_features",
     "decode_constant",
     "describe_config",
     "encode_constant",

@@ -14,7 +14,7 @@ from aitune.errors import BackendUnavailableError
 from aitune.plugin import Target
 from aitune.torch.backend import OpenVINOBackend
 from aitune_backend_openvino import backend as backend_module
-from aitune_backend_openvino.runtime import core, has_bf16
+from aitune_backend_openvino.runtime import core, has_bf16, has_vnni
 from backend_support import Outlier, Residual, assert_serves, built_directly, jobs_here, quantizations_only_from
 from support import Function, forced, mlp, run_python, served, small_bert, tokens, trials, tuned
 
@@ -92,13 +92,22 @@ def test_int8_keeps_one_projection_of_attention_in_fp32():
     assert layers_by_precision(built) == {"i8": 6, "f32": 1}
 
 
+def test_weights_of_8_bits_are_refused_without_vnni_and_tie_a_checkpoint_to_the_cpu(monkeypatch):
+    monkeypatch.setattr(backend_module, "has_vnni", lambda: False)
+    backend = OpenVINOBackend(precision="int8", weight_bits=8)
+    assert backend.host_requirements().native
+    with pytest.raises(BackendUnavailableError, match="no VNNI"):
+        built_directly(backend, mlp(), torch.randn(4, 8))
+
+
 @slow
-def test_int8_does_not_saturate_on_the_largest_products():
+@pytest.mark.parametrize("bits", [7, pytest.param(8, marks=pytest.mark.skipif(not has_vnni(), reason="needs VNNI"))])
+def test_int8_does_not_saturate_on_the_largest_products(bits):
     """Without VNNI, two products of 255 and 127 overflow the 16 bits that hold their sum."""
     model = nn.Linear(256, 64, bias=False).eval()
     nn.init.ones_(model.weight)
     x = torch.ones(8, 256).index_fill(1, torch.tensor(0), 0)
-    built = built_directly(OpenVINOBackend(precision="int8"), model, x)
+    built = built_directly(OpenVINOBackend(precision="int8", weight_bits=bits), model, x)
     assert layers_by_precision(built) == {"i8": 1}
     torch.testing.assert_close(built.infer(x), model(x), atol=0, rtol=0.02)
 

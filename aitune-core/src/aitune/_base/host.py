@@ -58,6 +58,7 @@ def _cpu_info(*fields: str) -> str:
 
 
 def cpu_features() -> list[str]:
+    """The instruction sets of this CPU that compiled code may use, as Linux names them."""
     return sorted(filter(_INSTRUCTIONS.fullmatch, _cpu_info("flags", "Features").split()))
 
 

@@ -14,7 +14,7 @@ from aitune._base.events import phase
 from aitune._capture.examine import Findings
 from aitune._capture.reference import Reference
 from aitune._spec.bucket import Bucket, buckets_around
-from aitune._spec.graph import GraphSpec, Sample
+from aitune._spec.graph import GraphSpec, Sample, cloned
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -35,12 +35,17 @@ class Task:
     probe_seconds: float = math.inf  # for eager's answers to probes beyond one of each batch size
     is_helper: bool = False
     is_step: bool = False
+    calibration: list[list[torch.Tensor]] = attrs.Factory(list)  # more calls for a build, which nothing is checked on
 
     @functools.cached_property
     def reference(self) -> Reference:
         """Eager's answers. They take time and memory, so they are computed on first use."""
         with phase("reference", self.name, self.spec.name):
             return Reference(self.module, self.spec, self.samples, self.batch_sizes, self.probe_seconds)
+
+    def build_data(self) -> list[Sample]:
+        """Copies that a backend may edit."""
+        return [*self.reference.samples(), *(self.spec.sample(list(map(cloned, call))) for call in self.calibration)]
 
     @property
     def buckets(self) -> list[Bucket]:

@@ -25,7 +25,7 @@ from aitune._base.host import release_memory
 from aitune._base.oom import is_out_of_memory
 from aitune._base.output import control_output
 from aitune._base.text import printable, slug
-from aitune._cache.fingerprint import digest, graph_key, key_of
+from aitune._cache.fingerprint import digest, graph_key, key_of, values_key
 from aitune._cache.store import graph_folder
 from aitune._capture.task import Task
 from aitune._report.report import GraphReport
@@ -83,7 +83,8 @@ class Search:
     @functools.cached_property
     def _graph_key(self) -> str:
         task = self.task
-        return graph_key(task.module, task.spec, task.samples, task.device, task.findings.digest)
+        key = graph_key(task.module, task.spec, task.samples, task.device, task.findings.digest)
+        return digest(key, list(map(values_key, task.calibration))) if task.calibration else key
 
     @property
     def evaluator(self) -> Evaluator:
@@ -181,7 +182,7 @@ class Search:
             self.fail(recipe, BackendUnavailableError(reason))
         elif type(backend).compile_jobs is not Backend.compile_jobs:
             with self._phase(recipe, "prepare"):
-                module, data = module_for(backend, task.module), task.reference.samples()
+                module, data = module_for(backend, task.module), task.build_data()
                 jobs = backend.compile_jobs(module, task.spec, data, task.device, progress.folder)
         return jobs
 
@@ -199,7 +200,7 @@ class Search:
         meter = MemoryMeter(task.device)
         with preserved_state([task.module]):
             with self._phase(recipe, "build"):
-                data = task.reference.samples()
+                data = task.build_data()
                 # In no local variable, which the traceback of a failure would keep alive.
                 progress.backend = build_backend(
                     progress.backend, task.module, task.spec, data, task.device, progress.folder

@@ -92,3 +92,11 @@ def test_the_intervals_are_wilsons_and_students(count):
 def test_a_budget_that_makes_no_sense_says_why(arguments, keywords, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         ait.Quality(*arguments, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("misses", "count", "at_least", "is_hopeless"),
+    [(1, 4, 0.99, False), (4, 4, 0.99, True), (5, 32, 0.99, True), (0, 4, 1.0, False), (1, 9999, 1.0, True)],
+)
+def test_scoring_ends_early_only_where_chance_is_no_excuse(misses, count, at_least, is_hopeless):
+    assert intervals.of_share([0] * misses + [1] * (count - misses), at_least).is_hopeless == is_hopeless

@@ -85,7 +85,8 @@ def test_the_sensitive_layer_stays_in_higher_precision(register):
     assert 0.95 < agreement(model, fast, UNSEEN) < 1
 
 
-def test_builds_never_see_a_sample_that_is_judged(register):
+@pytest.mark.parametrize("activations", [None, "tensor"])
+def test_builds_never_see_a_sample_that_is_judged_and_fixed_ranges_see_all_others(activations, register):
     seen, judged = set(), set()
 
     class Watching(Rounded):
@@ -96,12 +97,27 @@ def test_builds_never_see_a_sample_that_is_judged(register):
     class Offering:
         @hookimpl
         def aitune_quantizations(self):
-            return [Quantization(lambda keep: Watching(8, keep))]
+            return [Quantization(lambda keep: Watching(8, keep), activations=activations)]
 
     register(Offering())
-    _, quality = within(noting(judged), Echo(), X)
-    assert quality.is_lossy and len(judged) == quality.samples == 472
-    assert seen & set(X[:, 0].tolist()) and not seen & judged
+    _, quality = within(noting(judged), Echo(), X, batch_sizes=[1])
+    assert quality.is_lossy and len(judged) == quality.samples == 472 and not seen & judged
+    count = len(seen & set(X[:, 0].tolist()))
+    assert count == 128 if activations else 0 < count < 32
+
+
+def test_one_miss_among_the_first_samples_does_not_end_a_candidate(register):
+    first = []
+
+    def metric(reference, result):
+        if not torch.equal(reference[0], result[0]) and torch.allclose(reference[0], result[0], atol=0.1):
+            first.append(float(reference[1]))
+            return float(first[0] != float(reference[1]))
+        return float(torch.equal(reference[0], result[0]))
+
+    register(Offers(8))
+    _, quality = within(ait.Quality(metric, 0.98), Echo(), X)
+    assert quality.is_lossy and quality.score == pytest.approx(471 / 472)
 
 
 def test_too_few_samples_say_how_many_are_needed_and_that_many_are_enough(register, warned):

@@ -15,8 +15,8 @@ from aitune._spec.graph import GraphSpec, Sample
 
 _SAMPLES, _PLAN = "calibration.safetensors", "calibration.json"
 CALIBRATION_FILES = (_SAMPLES, _PLAN)
-# Ranges hardly move after this many calls, and each costs a run of the model in fp32.
-_MAX_CALLS = 64
+# Each costs a run of the model in fp32. This many hold the 128 samples that `quality=` calibrates on.
+_MAX_CALLS = 160
 
 
 def write_calibration(

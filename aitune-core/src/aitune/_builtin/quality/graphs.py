@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from aitune._base.events import announced, phase
 from aitune._base.plugins import plugin_manager
 from aitune._base.text import summary
 from aitune._builtin.eager import TorchEagerBackend
+from aitune._builtin.quality.calibration import calibration_calls
 from aitune._builtin.quality.sensitivity import matrix_layers, rank_layers
 from aitune._report.trial import Trial
 from aitune._runtime.plan import UNCHECKED, Plan, Variant, single_variant_plan
@@ -27,6 +29,7 @@ from aitune._search.schedule import run_compile_jobs
 from aitune._search.search import Search
 from aitune._spec.calls import inference
 from aitune._spec.compare import DEFAULT_TOLERANCE, LOSSY
+from aitune._spec.state import preserved_randomness, preserved_state
 from aitune._spec.tree import map_tensors
 
 logger = logging.getLogger("aitune")
@@ -58,6 +61,13 @@ class QuantizedGraph:
         self.offers = _offers(Target(search.task.module, search.task.spec, search.task.device, DEFAULT_TOLERANCE))
         self.layer_count = len(matrix_layers(search.task.module))
         self._rankings: dict[Any, list[str]] = {}
+
+    def calibrate(self, calls: Iterable[Callable[[], Any]]) -> None:
+        """Before any build. `calls` make the user's call on each calibration batch."""
+        if any(offer.activations == "tensor" for offer in self.offers.values()):
+            task = self.search.task
+            with phase("calibrate", task.name, task.spec.name), preserved_randomness(), preserved_state([task.module]):
+                self.search.task = attrs.evolve(task, calibration=calibration_calls(self.wrapped, self.exact, calls))
 
     def build(self, name: str, kept_share: float, cache_dir: Path | None) -> Build:
         """The quantisation `name`, with this share of the layers left out of it."""

@@ -11,25 +11,24 @@ import attrs
 _Z = statistics.NormalDist().inv_cdf(0.975)
 # Fewer scores say too little about their spread.
 MIN_SAMPLES = 4
+_BY_CHANCE = 0.01
 
 
 @attrs.frozen
 class Estimate:
     """A score from `samples` samples. One that has no interval is taken as it is.
 
-    `needed` samples would let its interval pass, if the score does.
+    `needed` samples would let its interval pass, if the score does. With `is_hopeless`, no more would.
     """
 
     score: float
     samples: int | None = None
     interval: tuple[float, float] | None = None
     needed: int | None = None
+    is_hopeless: bool = False
 
     def holds(self, at_least: float) -> bool:
         return (self.interval[0] if self.interval else self.score) >= at_least
-
-    def may_hold(self, at_least: float) -> bool:
-        return (self.interval[1] if self.interval else self.score) >= at_least
 
 
 def of_share(scores: Sequence[float], at_least: float) -> Estimate:
@@ -38,7 +37,15 @@ def of_share(scores: Sequence[float], at_least: float) -> Estimate:
     centre = (share + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
     half = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2)) / (1 + _Z**2 / count)
     needed = samples_for_share(at_least, share) if share > at_least > 0 else None
-    return Estimate(share, count, (max(0.0, centre - half), min(1.0, centre + half)), needed)
+    # Wilson's upper end would condemn a share of 0.999 for one miss among the first few samples.
+    is_hopeless = share < at_least and _chance_of(share, count, at_least) < _BY_CHANCE
+    return Estimate(share, count, (max(0.0, centre - half), min(1.0, centre + half)), needed, is_hopeless)
+
+
+def _chance_of(share: float, count: int, truth: float) -> float:
+    """Chernoff's bound on `count` samples scoring this low."""
+    of_hits = (truth / share) ** share if share else 1.0
+    return float((of_hits * (max(0.0, 1 - truth) / (1 - share)) ** (1 - share)) ** count) if share < 1 else 0.0
 
 
 def samples_for_share(at_least: float, share: float = 1.0) -> int:
@@ -53,7 +60,7 @@ def of_mean(scores: Sequence[float], at_least: float) -> Estimate:
     needed = None
     if mean > at_least:
         needed = max(count + 1, math.ceil((_t_quantile(count - 1) * spread / (mean - at_least)) ** 2))
-    return Estimate(mean, count, (mean - half, mean + half), needed)
+    return Estimate(mean, count, (mean - half, mean + half), needed, mean + half < at_least)
 
 
 def _t_quantile(freedom: int) -> float:

@@ -148,7 +148,7 @@ class HeldOutJudge(Judge):
         for more in self._scores(batches):
             scores += more
             if len(scores) >= next_look:
-                if not self._estimate_of(scores).may_hold(self.at_least):
+                if self._estimate_of(scores).is_hopeless:
                     break
                 next_look = 2 * len(scores)
         return self._estimate_of(scores)
@@ -178,7 +178,7 @@ class HeldOutJudge(Judge):
             except _UnsplitError:
                 self._references[size] = []
         batches = self._references[size]
-        return bool(batches) and not self._estimate(batches).may_hold(self.at_least)
+        return bool(batches) and self._estimate(batches).is_hopeless
 
 
 class _UnsplitError(Exception):

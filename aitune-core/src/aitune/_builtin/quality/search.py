@@ -13,6 +13,7 @@ from typing import Any
 import attrs
 
 from aitune._base.events import phase
+from aitune._base.host import timed
 from aitune._base.text import summary
 from aitune._builtin.quality.graphs import Build, QuantizedGraph
 from aitune._builtin.quality.intervals import Estimate
@@ -74,7 +75,8 @@ class QualitySearch:
         self.trials: list[QualityTrial] = []
         self.needed_samples: int | None = None
         self.is_cut_short = False
-        self.best = self.exact = self._judged(Choice())
+        self.exact, self._judging_s = timed(self._judged, Choice(), clock=time.monotonic)
+        self.best: Result = self.exact
         self.trials.append(self.exact.trial)
 
     def is_seen(self, graph: QuantizedGraph) -> bool:
@@ -145,7 +147,7 @@ class QualitySearch:
     def _may_go_on(self) -> bool:
         if self._time is None and self.best is not self.exact:
             return False
-        has_time = time.monotonic() + self._judge.seconds < self._deadline
+        has_time = time.monotonic() + self._judging_s < self._deadline
         self.is_cut_short |= not has_time
         return has_time
 

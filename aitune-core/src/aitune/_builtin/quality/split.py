@@ -14,13 +14,13 @@ from aitune._spec.graph import Sample
 # Of a stream or a loader. Enough to show an agreement of 99.9%.
 STREAMED_SAMPLES = 4096
 # Ranges of activations settle well within this.
-_MAX_CALIBRATION, _ONE_IN = 128, 4
+MAX_CALIBRATION, _ONE_IN = 128, 4
 # All samples in one tensor say nothing about the size of the user's batches.
 _USUAL_BATCH = 32
 
 
 def calibration_count(count: int) -> int:
-    return max(1, min(_MAX_CALIBRATION, count // _ONE_IN))
+    return max(1, min(MAX_CALIBRATION, count // _ONE_IN))
 
 
 def dataset_size_for(held_out: int) -> int:

@@ -27,7 +27,7 @@ from aitune._builtin.quality.intervals import MIN_SAMPLES, samples_for_share
 from aitune._builtin.quality.judges import EvaluationJudge, HeldOutJudge, Judge
 from aitune._builtin.quality.metrics import METRICS, own_metric
 from aitune._builtin.quality.search import Choice, QualitySearch, Result, replace_plan
-from aitune._builtin.quality.split import dataset_size_for, split
+from aitune._builtin.quality.split import MAX_CALIBRATION, dataset_size_for, split
 from aitune._builtin.selection import worth_tuning
 from aitune._capture.recorder import Batches, batch_of, copied, on_device_of
 from aitune._report.quality import QualityReport
@@ -50,8 +50,8 @@ logger = logging.getLogger("aitune")
 # Of the time budget. The default leaves the exact search as much as it has without `quality=`.
 EXACT_SHARE = 0.4
 DEFAULT_BUDGET_S = DEFAULT_TIME_BUDGET_S / EXACT_SHARE
-# Of the time that is left, for eager's answers. Every candidate takes nearly as long again.
-_REFERENCE_SHARE = 0.15
+# Of the time that is left: for scoring one candidate, and at most for eager's answers, which are slower.
+_SCORING_SHARE, _REFERENCE_SHARE = 0.15, 0.35
 # A whole call that takes seconds is timed in one round.
 _TIMING_SECONDS = 6.0
 _WARM_UP_SECONDS = 15.0
@@ -114,9 +114,9 @@ class QualityTuning:
         finally:
             self._weights = None
 
-    def _prepare(self, judge: Judge, size: int, device: torch.device | None) -> None:
-        now = time.monotonic()
-        judge.prepare(size, now + _REFERENCE_SHARE * (self._deadline - now), device)
+    def _prepare(self, judge: Judge, size: int, device: torch.device | None, speedup: float = 1.0) -> None:
+        now, share = time.monotonic(), min(_REFERENCE_SHARE, _SCORING_SHARE * max(1.0, speedup))
+        judge.prepare(size, now + share * (self._deadline - now), device)
 
     def _call(self, batch: Sample, size: int, device: torch.device | None) -> Any:
         args, kwargs = copied(batch, device)
@@ -133,7 +133,7 @@ class QualityTuning:
         elif self._judge is not None:
             if not self._weights:
                 with phase("reference", spent=run.report.phases):
-                    self._prepare(self._judge, run.usual_size, run.options.device)
+                    self._prepare(self._judge, run.usual_size, run.options.device, run.report.speedup or 1.0)
             search = self._search(run, self._judge)
             self._select(run, search)
             self._report = evidence.of_search(self._report, search, split_data=self.calibration is not self._timed_on)
@@ -166,6 +166,7 @@ class QualityTuning:
         with contextlib.ExitStack() as stack:
             graphs = [graph for graph in self._graphs(run) if graph.offers and search.is_seen(graph)]
             for graph in graphs:
+                graph.calibrate(self._calibration_calls(run, run.usual_size))
                 stack.enter_context(graph.search)
             quantized = search.quantize(graphs)
         if quantized and was_approximated:
@@ -189,10 +190,13 @@ class QualityTuning:
         slowest = worth_tuning(timings, sum(seconds for _, seconds in timings.values()))
         return [QuantizedGraph(owners[search], search, run.plans[search], self._deadline) for search in slowest]
 
+    def _calibration_calls(self, run: Run, size: int) -> Iterator[Callable[[], Any]]:
+        batches = itertools.islice(self.calibration.calls(size), math.ceil(MAX_CALIBRATION / size))
+        return (functools.partial(self._call, batch, size, run.options.device) for batch in batches)
+
     def _approximations(self, run: Run) -> Iterator[tuple[WrapperState, Sequence[Approximation]]]:
-        size = min(run.recorders[0].call_seconds)
-        batches = itertools.islice(self.calibration.calls(size), _CALIBRATION_CALLS)
-        calls = [functools.partial(self._call, batch, size, run.options.device) for batch in batches]
+        smallest = self._calibration_calls(run, min(run.recorders[0].call_seconds))
+        calls = list(itertools.islice(smallest, _CALIBRATION_CALLS))
         for cls in (cls for cls in offered("aitune_approximations") if not cls.lossless):
             with preserved_randomness(), phase("calibrate", spent=run.report.phases):
                 offers = offers_of(cls, self._placement.obj, calls)
