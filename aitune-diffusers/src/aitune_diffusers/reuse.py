@@ -28,8 +28,8 @@ _HISTORY = 3
 class StepReuse(Approximation):
     """It serves only calls with the `settings` and `timesteps` that it was judged on. Any other runs every step.
 
-    A step with no `weights` is computed. Another is a weighted sum of the last computed steps' predictions, and of the
-    latents of the very last.
+    A step with no `weights` is computed. Another is a weighted sum of the last computed steps' predictions, of their
+    latents, and of its own.
     """
 
     approximation_id = "aitune-diffusers.step-reuse"
@@ -75,8 +75,9 @@ class StepReuse(Approximation):
         known, weights = call.computed.setdefault(call.branch, []), self.weights[call.step]
         # A callback may end guidance halfway, which halves the batch.
         known[:] = [step for step in known if len(step.prediction) == len(latents)]
-        if weights and len(known) == len(weights) - 1:
-            terms = [*(step.prediction for step in known), known[-1].latents]
+        if len(weights) == 2 * len(known) + 1:
+            own = shaped_like(known[-1].prediction, latents)
+            terms = [*(step.prediction for step in known), *(step.latents for step in known), own]
             total = sum(weight * term.float() for weight, term in zip(weights, terms, strict=True))
             return with_prediction(known[-1].output, torch.as_tensor(total, dtype=terms[0].dtype))
         output = compute(args, kwargs)
@@ -116,5 +117,5 @@ def _weights(trajectory: Trajectory, computed: Sequence[int]) -> list[list[float
     weights: list[list[float]] = []
     for step in range(trajectory.steps):
         known = [earlier for earlier in computed if earlier < step][-_HISTORY:]
-        weights.append([] if step in computed else trajectory.extrapolate(known, [step])[0][0].tolist())
+        weights.append([] if step in computed else trajectory.weights(known, step))
     return weights

@@ -9,7 +9,7 @@ from aitune_diffusers.trajectory import Trajectory
 # Further than this, earlier predictions say too little.
 _LONGEST_SKIP = 8
 # Of the steps, computed. Above the last, too little is gained.
-_SHARES = (0.2, 0.24, 0.28, 0.32, 0.36, 0.4, 0.44, 0.48, 0.54, 0.6, 0.66, 0.72, 0.8, 0.88)
+_SHARES = (0.16, 0.2, 0.24, 0.28, 0.32, 0.36, 0.4, 0.44, 0.48, 0.54, 0.6, 0.66, 0.72, 0.8, 0.88)
 
 
 def schedules(trajectory: Trajectory) -> list[tuple[int, ...]]:

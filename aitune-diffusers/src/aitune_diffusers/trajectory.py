@@ -30,6 +30,13 @@ class Trajectory:
         """
         return self._fit([*known, self.steps + known[-1]], list(wanted))
 
+    def weights(self, known: Sequence[int], wanted: int) -> list[float]:
+        """Of the `known` steps' predictions, of their latents, and of the latents of the `wanted` step itself.
+
+        Only the last hold the noise that a stochastic scheduler has added since.
+        """
+        return self._fit([*known, *(self.steps + step for step in (*known, wanted))], [wanted])[0][0].tolist()
+
     def influences(self) -> torch.Tensor:
         """How much of each step's prediction the scheduler adds to the latents. Nothing shows it for the last."""
         shares = [self._fit([i, self.steps + i], [self.steps + i + 1])[0][0, 0] for i in range(self.steps - 1)]

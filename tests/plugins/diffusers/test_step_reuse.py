@@ -183,3 +183,10 @@ def test_schedules_compute_the_steps_at_which_predictions_turn():
     weights, errors = trajectory.extrapolate([2, 4], [5, 9])
     assert weights[0].tolist() == pytest.approx([-0.5, 1.5, 0], abs=1e-4) and errors[0] < 1e-3 and errors[1] > 1
     assert trajectory.influences().tolist() == pytest.approx([0.05] * 20)
+
+
+def test_a_prediction_follows_the_noise_that_a_stochastic_scheduler_adds():
+    picture, *latents = torch.randn(7, 64, dtype=torch.float64)
+    trajectory = Trajectory(6)
+    trajectory.add([2 * noisy - picture for noisy in latents], latents)
+    assert trajectory.weights([1], 4) == pytest.approx([1, -2, 2], abs=1e-4)
