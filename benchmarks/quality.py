@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import json
+import signal
 import statistics
 import tempfile
 import time
@@ -28,6 +29,7 @@ from benchmarks.worker import Contestant
 
 SST2, RESNET = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "microsoft/resnet-50"
 _CALIBRATION, _VALIDATION = 128, 400
+_BUDGET_S = 750  # AITune's default
 
 
 def _texts(count: int) -> list[Inputs]:
@@ -195,6 +197,7 @@ def openvino(task: str, labels: str, kind: str) -> Contestant:
         model = nncf.quantize(model, calibration, advanced_parameters=advanced, **settings)
     elif kind == "controlled":
         labelled = [(sample, int(module(**sample).logits.argmax())) for sample in tuning[-_VALIDATION:]]
+        signal.alarm(_BUDGET_S)  # ends this contestant: NNCF has no limit of its own, and can take hours
         model = nncf.quantize_with_accuracy_control(
             model,
             calibration,
@@ -205,6 +208,7 @@ def openvino(task: str, labels: str, kind: str) -> Contestant:
             advanced_accuracy_restorer_parameters=nncf.AdvancedAccuracyRestorerParameters(ranking_subset_size=32),
             **settings,
         )
+        signal.alarm(0)
     request = ov.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}).create_infer_request()
     return _scored(task, labels, unseen, lambda sample: request.infer(_arrays(sample), share_inputs=True)[0], start)
 

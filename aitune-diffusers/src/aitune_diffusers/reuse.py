@@ -78,8 +78,10 @@ class StepReuse(Approximation):
         if len(weights) == 2 * len(known) + 1:
             own = shaped_like(known[-1].prediction, latents)
             terms = [*(step.prediction for step in known), *(step.latents for step in known), own]
-            total = sum(weight * term.float() for weight, term in zip(weights, terms, strict=True))
-            return with_prediction(known[-1].output, torch.as_tensor(total, dtype=terms[0].dtype))
+            total = torch.zeros_like(own, dtype=torch.promote_types(own.dtype, torch.float32))
+            for weight, term in zip(weights, terms, strict=True):
+                total.add_(term, alpha=weight)
+            return with_prediction(known[-1].output, total.to(terms[0].dtype))
         output = compute(args, kwargs)
         if not weights and (prediction := prediction_of(output)) is not None:
             # Copies, since a pipeline may edit either.

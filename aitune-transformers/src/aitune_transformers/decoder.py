@@ -39,7 +39,7 @@ def room_needed() -> Iterator[None]:
         raise NotCoveredError("a static cache does not fit in memory") from None
 
 
-@attrs.frozen
+@attrs.define
 class Layout:
     """What only running the model shows: its vocabulary, and each cache's layers, heads, features and dtype."""
 
@@ -47,7 +47,7 @@ class Layout:
     caches: dict[str, tuple[int, int, int, torch.dtype]]
     states: dict[str, tuple[tuple[int, ...], torch.dtype]]  # of a hybrid model, with one row's shape
     # Whether a `PrefillPass` gives the logits of the model's own prefill, once a call has shown it.
-    verdict: list[bool] = attrs.field(factory=list, eq=False)
+    pass_agrees: bool | None = attrs.field(default=None, eq=False)
 
     @classmethod
     def of(cls, done: Prefilled) -> Layout:
@@ -146,15 +146,16 @@ class Decoder:
 
     def _whole_pass(self) -> Prefilled:
         """By tuned code, unless the model turns out to prepare its inputs in a way of its own."""
-        request, verdict = self._request, self._layout.verdict
-        suits = is_plain_text(request) and all(verdict) and self._tuned
+        request, layout = self._request, self._layout
+        suits = is_plain_text(request) and layout.pass_agrees is not False and self._tuned
         done = compiled_pass(self._tuned, inputs_of(request)) if suits else None
-        if done and verdict:
+        if done and layout.pass_agrees:
             return done
         own = prefill(request)
         if done:
-            verdict.append(logits_agree(request.model.dtype, own.logits, done.logits))
-        return done if done and all(verdict) else own
+            agrees = logits_agree(request.model.dtype, own.logits, done.logits)
+            layout.pass_agrees = agrees and layout.pass_agrees is not False  # another thread may have seen them differ
+        return done if done and layout.pass_agrees else own
 
     def _store(self, done: Prefilled) -> None:
         self._space.logits.copy_(done.logits)
