@@ -21,6 +21,7 @@ import torch
 import transformers as hf
 
 import aitune.torch as ait
+from aitune._builtin.quality.tuning import DEFAULT_BUDGET_S
 from benchmarks import samples
 from benchmarks.arena import Entry
 from benchmarks.models import Inputs
@@ -29,7 +30,6 @@ from benchmarks.worker import Contestant
 
 SST2, RESNET = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "microsoft/resnet-50"
 _CALIBRATION, _VALIDATION = 128, 400
-_BUDGET_S = 750  # AITune's default
 
 
 def _texts(count: int) -> list[Inputs]:
@@ -197,7 +197,7 @@ def openvino(task: str, labels: str, kind: str) -> Contestant:
         model = nncf.quantize(model, calibration, advanced_parameters=advanced, **settings)
     elif kind == "controlled":
         labelled = [(sample, int(module(**sample).logits.argmax())) for sample in tuning[-_VALIDATION:]]
-        signal.alarm(_BUDGET_S)  # ends this contestant: NNCF has no limit of its own, and can take hours
+        signal.alarm(round(DEFAULT_BUDGET_S))  # ends this contestant: NNCF has no limit, and can take hours
         model = nncf.quantize_with_accuracy_control(
             model,
             calibration,

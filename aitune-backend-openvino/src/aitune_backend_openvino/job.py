@@ -15,7 +15,7 @@ from aitune_backend_openvino.session import Session
 MODEL, WEIGHTS, NOTES = "model.xml", "model.bin", "notes.json"
 
 
-def compile_model(folder: Path, source: dict[str, Any], precision: str, weight_bits: int = 7) -> None:
+def compile_model(folder: Path, source: dict[str, Any], precision: str, weight_bits: int) -> None:
     example = OnnxSource.convert(folder, source)
     try:
         notes = _write_model(folder, precision, weight_bits)

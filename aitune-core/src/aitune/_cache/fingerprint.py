@@ -172,10 +172,6 @@ def folded(weight: torch.Tensor) -> torch.Tensor:
     return torch.cat([sums.view(torch.uint8), data[whole:]])
 
 
-def values_key(tensors: list[torch.Tensor]) -> str:
-    return digest(list(map(_weight_digest, tensors)))
-
-
 def graph_key(
     module: torch.nn.Module, graph: GraphSpec, data: list[Sample], device: torch.device, operators: str
 ) -> str:

@@ -158,8 +158,10 @@ class Run:
         if recording.dropped or len(tasks) == MAX_GRAPHS:
             logger.warning(printable(f"{wrapped.name} gets many kinds of call; at most {MAX_GRAPHS} are tuned."))
         seconds = _PROBE_SHARE * (self.options.time_budget_s or math.inf)
-        role: dict[str, Any] = {"is_helper": wrapped.is_helper, "is_step": wrapped.is_step}
-        tasks = [attrs.evolve(task, probe_seconds=seconds, **role) for task in tasks]
+        tasks = [
+            attrs.evolve(task, probe_seconds=seconds, is_helper=wrapped.is_helper, is_step=wrapped.is_step)
+            for task in tasks
+        ]
         # An adapter may record only the first few steps, so the rest of its method's time stands for them all.
         method_seconds, wrapped.method_seconds = wrapped.method_seconds, 0.0
         recorded = sum(task.seconds for task in tasks)

@@ -25,7 +25,7 @@ from aitune._base.host import release_memory
 from aitune._base.oom import is_out_of_memory
 from aitune._base.output import control_output
 from aitune._base.text import printable, slug
-from aitune._cache.fingerprint import digest, graph_key, key_of, values_key
+from aitune._cache.fingerprint import digest, graph_key, key_of
 from aitune._cache.store import graph_folder
 from aitune._capture.task import Task
 from aitune._report.report import GraphReport
@@ -43,6 +43,7 @@ from aitune._search.schedule import Upcoming, run_compile_jobs
 from aitune._search.timing import ROUNDS_TO_TRUST, gain
 from aitune._spec.attributes import hooked_child
 from aitune._spec.state import preserved_state
+from aitune._spec.tensors import tensor_digest
 from aitune.errors import BackendUnavailableError, CorrectnessCheckError, NotCoveredError, TuningError
 
 logger = logging.getLogger("aitune")
@@ -84,7 +85,8 @@ class Search:
     def _graph_key(self) -> str:
         task = self.task
         key = graph_key(task.module, task.spec, task.samples, task.device, task.findings.digest)
-        return digest(key, list(map(values_key, task.calibration))) if task.calibration else key
+        values = [tensor_digest(tensor) for call in task.calibration for tensor in call]
+        return digest(key, values) if values else key
 
     @property
     def evaluator(self) -> Evaluator:

@@ -24,6 +24,7 @@ from aitune._report.quality import QualityTrial
 from aitune._runtime.find import Place, find_modules
 from aitune._runtime.scope import diverted
 from aitune._spec.offload import why_offloaded
+from aitune._spec.tensors import weight_bytes
 
 Format = type[QuantizedLayer]
 Layers = dict[str, QuantizedLayer]
@@ -77,7 +78,8 @@ class WeightSearch:
             self._put(serving)
 
     def freed_bytes(self) -> int:
-        return sum(_bytes(self._places[path].module) - _bytes(layer) for path, layer in self._layers.items())
+        before = sum(weight_bytes(self._places[path].module) for path in self._layers)
+        return before - sum(map(weight_bytes, self._layers.values()))
 
     def _put(self, layers: dict[str, Any]) -> None:
         for path, layer in layers.items():
@@ -158,7 +160,3 @@ def _convertible(obj: Any, formats: Sequence[Format]) -> list[Place]:
 
 def _role(path: str) -> str:
     return re.sub(r"\d+\.", "", path)
-
-
-def _bytes(layer: torch.nn.Module) -> int:
-    return sum(weight.nbytes for weight in layer.parameters())

@@ -29,6 +29,15 @@ from aitune.errors import TuningError
 _SPOT_CHECK = 32
 
 
+def call_on(function: Callable[..., Any], batch: Sample, size: int, device: torch.device | None) -> Any:
+    """The user's call, on a copy of a batch of `size` samples."""
+    args, kwargs = copied(batch, device)
+    if isinstance(function, torch.nn.Module):
+        args, kwargs = on_device_of(function, args, kwargs)
+    with inference(autocast_state()), batch_of(size):
+        return function(*args, **kwargs)
+
+
 class Judge(abc.ABC):
     """`seconds` is how long eager takes to be scored. `worst` holds the worst sample of the latest scoring."""
 
@@ -118,17 +127,10 @@ class HeldOutJudge(Judge):
     def _answers(self, positions: Sequence[int]) -> list[Any]:
         answers: list[Any] = []
         for call, count in self._held_out.calls(positions):
-            if (results := by_sample(self._call(call, count), count)) is None:
+            if (results := by_sample(call_on(self._function, call, count, self._device), count)) is None:
                 raise _UnsplitError
             answers += map(self._metric.extract, results)
         return answers
-
-    def _call(self, call: Sample, count: int) -> Any:
-        args, kwargs = copied(call, self._device)
-        if isinstance(self._function, torch.nn.Module):
-            args, kwargs = on_device_of(self._function, args, kwargs)
-        with inference(autocast_state()), batch_of(count):
-            return self._function(*args, **kwargs)
 
     def _scores(self, batches: Sequence[_Batch]) -> Iterator[list[float]]:
         lowest = math.inf

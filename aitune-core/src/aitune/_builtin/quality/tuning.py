@@ -24,12 +24,12 @@ from aitune._builtin.quality.budget import Quality
 from aitune._builtin.quality.free_weights import WeightSearch
 from aitune._builtin.quality.graphs import QuantizedGraph
 from aitune._builtin.quality.intervals import MIN_SAMPLES, samples_for_share
-from aitune._builtin.quality.judges import EvaluationJudge, HeldOutJudge, Judge
+from aitune._builtin.quality.judges import EvaluationJudge, HeldOutJudge, Judge, call_on
 from aitune._builtin.quality.metrics import METRICS, own_metric
 from aitune._builtin.quality.search import Choice, QualitySearch, Result, replace_plan
 from aitune._builtin.quality.split import MAX_CALIBRATION, dataset_size_for, split
 from aitune._builtin.selection import worth_tuning
-from aitune._capture.recorder import Batches, batch_of, copied, on_device_of
+from aitune._capture.recorder import Batches, batch_of
 from aitune._report.quality import QualityReport
 from aitune._runtime.approximation import Approximation, offers_of
 from aitune._runtime.scope import diverted
@@ -38,8 +38,6 @@ from aitune._search.options import DEFAULT_TIME_BUDGET_S, Options
 from aitune._search.run import Run, usual_size
 from aitune._search.warm_up import warm_up
 from aitune._search.whole_call import Timing, WholeCallCheck
-from aitune._spec.calls import autocast_state, inference
-from aitune._spec.graph import Sample
 from aitune._spec.state import preserved_randomness
 
 if TYPE_CHECKING:
@@ -102,7 +100,7 @@ class QualityTuning:
             yield
             return
         size = usual_size(options, self.calibration)
-        call = functools.partial(self._call, next(self.calibration.calls(size)), size, options.device)
+        call = functools.partial(call_on, self._function, next(self.calibration.calls(size)), size, options.device)
         self._weights = WeightSearch(self._placement.obj, self._judge, call)
         try:
             self._prepare(self._judge, size, options.device)
@@ -117,13 +115,6 @@ class QualityTuning:
     def _prepare(self, judge: Judge, size: int, device: torch.device | None, speedup: float = 1.0) -> None:
         now, share = time.monotonic(), min(_REFERENCE_SHARE, _SCORING_SHARE * max(1.0, speedup))
         judge.prepare(size, now + share * (self._deadline - now), device)
-
-    def _call(self, batch: Sample, size: int, device: torch.device | None) -> Any:
-        args, kwargs = copied(batch, device)
-        if isinstance(self._function, torch.nn.Module):
-            args, kwargs = on_device_of(self._function, args, kwargs)
-        with batch_of(size), inference(autocast_state()):
-            return self._function(*args, **kwargs)
 
     def improve(self, run: Run) -> None:
         """Put the fastest code that holds the budget in place of the exact plans, if there is any."""
@@ -192,7 +183,7 @@ class QualityTuning:
 
     def _calibration_calls(self, run: Run, size: int) -> Iterator[Callable[[], Any]]:
         batches = itertools.islice(self.calibration.calls(size), math.ceil(MAX_CALIBRATION / size))
-        return (functools.partial(self._call, batch, size, run.options.device) for batch in batches)
+        return (functools.partial(call_on, self._function, batch, size, run.options.device) for batch in batches)
 
     def _approximations(self, run: Run) -> Iterator[tuple[WrapperState, Sequence[Approximation]]]:
         smallest = self._calibration_calls(run, min(run.recorders[0].call_seconds))
