@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import signal
 
@@ -56,6 +57,9 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("AITUNE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("AITUNE_PROGRESS", "0")
     torch.manual_seed(0)
+    # Some libraries set the root logger's level when they are first used.
+    logging.root.setLevel(logging.WARNING)
+    logging.getLogger("aitune").setLevel(logging.NOTSET)
     yield
     ait.config.__init__()
 

@@ -70,10 +70,10 @@ def test_short_prompts_and_a_named_strategy_tune_no_prefill(tune):
     assert names(tune(build("llama"), 20)) == names(tune(build("llama"), strategy=forced(Snapshot()))) == ["generate"]
 
 
-def test_one_that_fails_costs_nothing_and_is_no_warning(tune, caplog):
+def test_one_that_fails_costs_nothing_and_is_no_warning(tune, warned):
     model = build("llama")
     fast = tune(model, backend=Snapshot(lambda result: (result[0] + 1, *result[1:])), ignore_failing_modules=False)
-    assert names(fast) == ["generate", "generate.prefill"] and not caplog.records
+    assert names(fast) == ["generate", "generate.prefill"] and not warned()
     assert layers_run(fast, model, prompts(model, 300)) == 0 and served(fast) == (1, 0)
 
 

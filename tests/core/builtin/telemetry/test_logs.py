@@ -51,7 +51,6 @@ def test_setup_logging_sends_progress_to_a_file_once(tmp_path, monkeypatch):
             setup_logging(format_string="%(levelname)s|%(message)s", log_file="run.log", capture_warnings=False)
         tuned(mlp(), X)
     finally:
-        logging.getLogger("aitune").setLevel(logging.NOTSET)
         for handler in logging.root.handlers:
             handler.close()
     assert (tmp_path / "run.log").read_text().count("INFO|Tuning Sequential\n") == 1
