@@ -50,6 +50,63 @@ def test_a_sigmoid_inside_an_activation_is_left_for_the_runtime_to_fuse(tmp_path
     assert [node.op_type for node in onnx.load(path).graph.node].count("Sigmoid") == 2
 
 
+def test_a_nan_shows_through_masked_attention():
+    model = Function(lambda x: F.scaled_dot_product_attention(x, x, x.nan_to_num(), attn_mask=x[..., :3] != 7))
+    x = torch.randn(2, 2, 3, 4)
+    built = converted(model, x)
+    x[0, 0, 1, 0] = torch.nan
+    result = built.infer(x)
+    assert result[0, 0].isnan().all()
+    torch.testing.assert_close(result[1], model(x)[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize(("shape", "scale"), [((2, 3, 4), None), ((2, 2, 3, 4), -0.3)])
+def test_attention_of_any_rank_scale_and_dtype(dtype, shape, scale):
+    model = Function(lambda x: F.scaled_dot_product_attention(x, x.flip(-2), x, attn_mask=x[..., :3] > 0, scale=scale))
+    x = torch.randn(shape, dtype=dtype)
+    x[0, 0] = -1  # a query that sees no key
+    limit = 1e-2 if dtype == torch.float16 else 1e-6
+    torch.testing.assert_close(converted(model, x).infer(x), model(x), atol=limit, rtol=0)
+
+
+class Head(nn.Module):
+    """Two layers and a residual, of which `read` takes a part."""
+
+    def __init__(self, read):
+        super().__init__()
+        self.read, self.first, self.second, self.norm = read, nn.Linear(4, 6), nn.Linear(6, 4), nn.LayerNorm(4)
+        self.shift = nn.Parameter(torch.randn(1, 4))
+        self.eval()
+
+    def forward(self, x):
+        return self.read(self.norm(x + self.shift + F.dropout(self.second(F.gelu(self.first(x))), training=False)))
+
+
+@pytest.mark.parametrize(
+    ("read", "rows"),
+    [
+        (lambda y: y[:, 0], 1),
+        (lambda y: y[:, 2, :3], 1),
+        (lambda y: y[..., -1, :], 1),
+        (lambda y: y[:, 1:][:, 0], 5),
+        (lambda y: y[..., 0], 5),
+        (lambda y: (y[:, 0], y), 5),
+        (lambda y: y[:, 0] + y[:, 1], 5),
+        (lambda y: y.softmax(1)[:, 0], 5),
+        (lambda y: F.layer_norm(y, (5, 4))[:, 0], 5),
+    ],
+)
+def test_layers_run_only_on_the_rows_that_are_read(read, rows, tmp_path):
+    model, x = Head(read), torch.randn(2, 5, 4)
+    torch.testing.assert_close(converted(model, x).infer(x), model(x))
+    (path,) = tmp_path.rglob(OnnxSource.MODEL)
+    graph = onnx.load(path).graph
+    (activation,) = (node.output[0] for node in graph.node if node.op_type == "Gelu")
+    (shape,) = (value.type.tensor_type.shape for value in graph.value_info if value.name == activation)
+    assert shape.dim[1].dim_value == rows
+
+
 def test_a_weight_that_is_a_view_travels_without_the_rest_of_its_storage():
     class Measured(ONNXRuntimeBackend):
         def make_job(self, *arguments):

@@ -21,6 +21,7 @@ from aitune._builtin.onnx import reuse
 from aitune._builtin.onnx.calibration import CALIBRATION_FILES, Calibration, write_calibration
 from aitune._builtin.onnx.fixups import mended
 from aitune._builtin.onnx.layers import MARK, fold_weights, mark_weights
+from aitune._builtin.onnx.selected_rows import skip_unread_rows
 from aitune._builtin.onnx.shape_range import shape_range
 from aitune._builtin.onnx.tracer_limits import RefuseWrongConversions
 from aitune._spec.calls import inference
@@ -150,9 +151,11 @@ def _converted(program: Path, options: dict[str, Any], names: list[str]) -> Any:
     from aitune._builtin.onnx.optimizer import optimize
     from aitune._builtin.onnx.translations import TRANSLATIONS
 
+    exported = torch.export.load(program)
+    skip_unread_rows(exported.graph)
     try:
         converted = torch.onnx.export(
-            mended(torch.export.load(program)),
+            mended(exported),
             opset_version=options["opset_version"],
             custom_translation_table=TRANSLATIONS,
             optimize=False,
