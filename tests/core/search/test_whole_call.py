@@ -1,5 +1,7 @@
 """The user's own call decides what is installed, and what the report claims."""
 
+import random
+
 import pytest
 import torch
 
@@ -52,6 +54,12 @@ def test_a_gain_that_differs_between_batches_is_their_total_and_no_noise():
     extras = (0.0, 3.0, 30.0)
     report = ait.tune(call, [torch.full((4,), extra) for extra in extras], batch_sizes=[1])
     assert report.speedup == pytest.approx((120 + 33) / (3 + 33), rel=0.01) and report.speedup_is_reliable
+
+
+def test_a_noisy_call_is_timed_until_its_speedup_is_reliable():
+    noise = random.Random(0)
+    _, report = tune_inside(lambda _: noise.uniform(60, 160))
+    assert report.speedup_is_reliable
 
 
 def test_a_busy_host_makes_the_speedup_unreliable(monkeypatch):

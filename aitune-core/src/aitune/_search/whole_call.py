@@ -44,13 +44,13 @@ logger = logging.getLogger("aitune")
 
 # Enough to average over lengths, and few enough to hold on the device.
 _MAX_BATCHES = 32
-_MAX_ROUNDS = 16
+_USUAL_ROUNDS, _MAX_ROUNDS = 16, 64
 # Enough single texts for most of their lengths to have come once.
 _WARM_UP_BATCHES, _WARM_UP_SECONDS = 256, 5.0
 # Longer than a graph is timed for, since the gain differs from batch to batch.
 _SECONDS = 3 * MAX_SECONDS
-# Noise below the first factor ends the timing early, and noise above the second makes it unreliable.
-_SETTLED, _UNRELIABLE = 1.03, 1.15
+# Noise below the first factor ends the timing early, and below the second after the usual rounds.
+_SETTLED, _FAIR, _UNRELIABLE = 1.03, 1.07, 1.15
 # Nearer to eager's speed than this, the graphs' own timings are the better evidence.
 _SLOWER = 0.97
 
@@ -216,7 +216,8 @@ def _time_in_turns(check: WholeCallCheck, calls: Sequence[Sample]) -> Timing:
                 eager.append(seconds[True])
                 tuned.append(seconds[False])
             count, now = wanted, time.monotonic()
-            has_enough = len(eager) >= MIN_ROUNDS and gain(eager, tuned)[1] < _SETTLED
+            bearable = _SETTLED if done < _USUAL_ROUNDS else _FAIR
+            has_enough = len(eager) >= MIN_ROUNDS and gain(eager, tuned)[1] < bearable
             if eager and (has_enough or (len(eager) >= ROUNDS_TO_TRUST and now > end) or 2 * now - start > last_moment):
                 break
         speedup, noise = gain(eager, tuned)
