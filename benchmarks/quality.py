@@ -82,9 +82,12 @@ def suite(folder: Path) -> list[Entry]:
             "ONNX Runtime, dynamic int8": ("onnx_runtime", {"kind": "dynamic"}),
             "ONNX Runtime, static int8": ("onnx_runtime", {"kind": "static"}),
             "OpenVINO, fp32": ("openvino", {"kind": "fp32"}),
+            "OpenVINO, bf16": ("openvino", {"kind": "bf16"}),
             "OpenVINO, int8": ("openvino", {"kind": "static"}),
             "OpenVINO, int8 with accuracy control": ("openvino", {"kind": "controlled"}),
         }
+        if not _cpu_has("bf16"):
+            del contestants["OpenVINO, bf16"]
         for name, (builder, own) in contestants.items():
             stage = 2 * number + (name != EAGER)  # one task at a time, since each contestant holds 2 GB
             entries.append(Entry(task, name, f"quality:{builder}", common | own, stage))
@@ -137,9 +140,13 @@ def _export(task: str, tuning: list[Inputs], path: str) -> torch.nn.Module:
     return model
 
 
+def _cpu_has(feature: str) -> bool:
+    return feature in Path("/proc/cpuinfo").read_text()
+
+
 def _lacks_vnni() -> bool:
     """Weights of 8 bits then saturate, and both libraries advise 7."""
-    return "vnni" not in Path("/proc/cpuinfo").read_text()
+    return not _cpu_has("vnni")
 
 
 def onnx_runtime(task: str, labels: str, kind: str) -> Contestant:
@@ -209,7 +216,8 @@ def openvino(task: str, labels: str, kind: str) -> Contestant:
             **settings,
         )
         signal.alarm(0)
-    request = ov.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}).create_infer_request()
+    precision = {"INFERENCE_PRECISION_HINT": "bf16" if kind == "bf16" else "f32"}
+    request = ov.compile_model(model, "CPU", precision).create_infer_request()
     return _scored(task, labels, unseen, lambda sample: request.infer(_arrays(sample), share_inputs=True)[0], start)
 
 

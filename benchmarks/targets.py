@@ -166,7 +166,7 @@ def _quality(cases: dict[str, Case]) -> Iterator[Row]:
         gain = best(case, holding) / case[OURS]["ms"] if holding and "ms" in case[OURS] else None
         yield Row(f"{model} at 99% agreement, against the fastest hand-made model that holds it", gain, 0.97, 1.15)
         changed = (1 - case[OURS]["agreement"]) / (1 - AGREEMENT) if "agreement" in case[OURS] else None
-        yield Row("Its labels that changed on unseen samples, against the budget", changed, 1, None, True)
+        yield Row(f"{model}: labels that changed on unseen samples, against the budget", changed, 1, None, True)
 
 
 def _step_reuse(model: str, cases: dict[str, Case]) -> Iterator[Row]:

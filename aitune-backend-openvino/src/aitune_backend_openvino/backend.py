@@ -37,6 +37,8 @@ _GUARD = "shapes.json"
 _TOLERANCES = {"fp32": None, "bf16": 0.05, "int8": 0.1}
 # A smaller model's call is mostly overhead, of which OpenVINO has the most, so it is not worth a build.
 _OFFERED_FROM_WEIGHTS = 500_000
+# A deep model's error in bf16 is about 1e-2, so at the default tolerance the choice of samples would decide.
+_BF16_OFFERED_FROM = 2e-2
 
 
 def _fp32_weights(module: torch.nn.Module) -> int:
@@ -96,7 +98,8 @@ class OpenVINOBackend(CompiledBackend):
     def offer_candidates(cls, target: Target) -> list[Candidate]:
         if _fp32_weights(target.module) < _OFFERED_FROM_WEIGHTS:
             return []
-        names = ["bf16", "fp32"] if precisions(target) and has_bf16() else ["fp32"]
+        tries_bf16 = precisions(target) or target.tolerance >= _BF16_OFFERED_FROM
+        names = ["bf16", "fp32"] if tries_bf16 and has_bf16() else ["fp32"]
         # Behind ONNX Runtime and AOTInductor, so that this job runs while the longest of theirs still does.
         return [Candidate(cls(precision=name), 79, "openvino", min_seconds=20) for name in names]
 
@@ -166,4 +169,7 @@ def offer_quantizations(target: Target) -> list[Quantization]:
     def make(kept: tuple[str, ...]) -> OpenVINOBackend:
         return OpenVINOBackend(precision="int8", fp32_layers=kept, weight_bits=8 if has_vnni() else 7)
 
-    return [Quantization(make, activations="tensor", priority=60, min_seconds=20)]
+    offers = [Quantization(make, activations="tensor", priority=60, min_seconds=20)]
+    if has_bf16():
+        offers.append(Quantization(lambda _: OpenVINOBackend(precision="bf16"), min_seconds=20, by_layer=False))
+    return offers

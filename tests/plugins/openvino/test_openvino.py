@@ -11,7 +11,7 @@ import aitune.torch as ait
 from aitune._builtin.cli import main
 from aitune._builtin.cli.check import check_backends
 from aitune.errors import BackendUnavailableError
-from aitune.plugin import Target
+from aitune.plugin import Target, cpu_features
 from aitune.torch.backend import OpenVINOBackend
 from aitune_backend_openvino import backend as backend_module
 from aitune_backend_openvino.runtime import core, has_bf16, has_vnni
@@ -43,6 +43,15 @@ def test_bert_serves_new_batches_lengths_and_padding():
         batch = tokens(*shape)
         batch["attention_mask"][:, -1] = 0
         assert_serves(wrapper, model, **batch)
+
+
+@slow
+@pytest.mark.skipif("avx512f" not in cpu_features(), reason="what OpenVINO fuses depends on the CPU")
+def test_attention_runs_as_one_kernel():
+    batch = tokens(2, 6)
+    batch["attention_mask"][0, 4:] = 0
+    runtime = built_directly(OpenVINOBackend(), small_bert(), batch)._session._model.get_runtime_model()
+    assert "Softmax" not in {op.get_rt_info()["layerType"].astype(str) for op in runtime.get_ops()}
 
 
 @slow
@@ -115,6 +124,7 @@ def test_int8_does_not_saturate_on_the_largest_products(bits):
 @slow
 def test_quality_leaves_out_the_sensitive_layer_and_the_checkpoint_keeps_that(monkeypatch):
     monkeypatch.setattr(backend_module, "_OFFERED_FROM_WEIGHTS", 0)
+    monkeypatch.setattr(backend_module, "has_bf16", lambda: False)
     model = Outlier()
     with quantizations_only_from("openvino"):
         fast = tuned(model, torch.randn(200, 64), quality=ait.Quality("cosine", 0.99))
@@ -134,6 +144,18 @@ def test_bf16_runs_only_on_a_cpu_that_has_it():
     else:
         with pytest.raises(BackendUnavailableError, match="this CPU has no bf16"):
             tuned(model, x, backend)
+
+
+@slow
+@pytest.mark.skipif(not has_bf16(), reason="needs a CPU with bf16")
+def test_bf16_is_offered_under_a_wide_tolerance_and_under_quality(monkeypatch):
+    monkeypatch.setattr(backend_module, "_OFFERED_FROM_WEIGHTS", 0)
+    model, x = mlp(), torch.randn(4, 8)
+    target = Target(model, built_directly(OpenVINOBackend(), model, x).graph_spec, torch.device("cpu"), 2e-2)
+    exact = OpenVINOBackend.offer_candidates(target)[0].backend
+    lossy = backend_module.offer_quantizations(target)[-1].make(())
+    assert exact.config.precision == lossy.config.precision == "bf16"
+    assert_serves(tuned(model, x, exact, tolerance=2e-2), model, x, limit=2e-2)
 
 
 @slow
@@ -202,7 +224,7 @@ def test_it_is_offered_on_a_cpu_for_a_model_that_is_worth_a_build(monkeypatch):
 
     monkeypatch.setattr(backend_module, "precisions", lambda target: [])
     large = nn.Linear(1024, 1024)
-    assert offered(large) == ["fp32", "int8"]
+    assert offered(large) == (["fp32", "int8", "bf16"] if has_bf16() else ["fp32", "int8"])
     assert offered(mlp()) == offered(large, "cuda") == []
 
 

@@ -18,6 +18,7 @@ class Quantization:
     `named_modules` of the target's module has them, and returns an unbuilt backend. The search ranks layers by
     simulating `weights` and `activations`, whose scale is one for each "row", or one for the whole "tensor".
     Higher priorities go first, and one is skipped when less than `min_seconds` of the time budget is left.
+    One that is not `by_layer` cannot leave layers out, and is tried only on all.
     """
 
     make: Callable[[tuple[str, ...]], Backend]
@@ -25,3 +26,4 @@ class Quantization:
     activations: Literal["row", "tensor"] | None = None
     priority: int = 50
     min_seconds: float = 0.0
+    by_layer: bool = True

@@ -106,6 +106,17 @@ def test_builds_never_see_a_sample_that_is_judged_and_fixed_ranges_see_all_other
     assert count == 128 if activations else 0 < count < 32
 
 
+def test_a_method_that_cannot_leave_layers_out_is_tried_once(register):
+    class Whole:
+        @hookimpl
+        def aitune_quantizations(self):
+            return [Quantization(lambda _: Rounded(2), by_layer=False)]
+
+    register(Whole())
+    _, evidence = within(ait.Quality("cosine", 0.999), Classifier(), torch.randn(100, 32))
+    assert [(trial.candidate, trial.status) for trial in evidence.trials[1:]] == [("int2", "inaccurate")]
+
+
 def test_one_miss_among_the_first_samples_does_not_end_a_candidate(register):
     first = []
 

@@ -54,7 +54,8 @@ def _written_out(node: Node, given: dict[str, Any]) -> Node:
         return node.graph.call_function(op, args, kwargs)
 
     def constant(value: float) -> Node:
-        return add(aten.scalar_tensor.default, value, dtype=example.dtype, device=example.device)
+        """With an axis, or it would be merged with other zeros. OpenVINO's fused kernel cannot use one twice."""
+        return add(aten.full.default, [1], value, dtype=example.dtype, device=example.device)
 
     # Before the matmul, which could overflow in fp16.
     query = add(aten.mul.Tensor, given["query"], example.shape[-1] ** -0.5 if scale is None else scale)

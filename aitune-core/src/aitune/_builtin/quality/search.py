@@ -105,8 +105,11 @@ class QualitySearch:
             return result
 
         failed = {}
-        for name in dict.fromkeys(name for graph in graphs for name in graph.offers):
-            if self._may_go_on() and (trial := self._note(attempt(name, 0.0)).trial).status in _TOO_LOSSY:
+        for name, offer in {name: offer for graph in graphs for name, offer in graph.offers.items()}.items():
+            if not self._may_go_on():
+                break
+            trial = self._note(attempt(name, 0.0)).trial
+            if trial.status in _TOO_LOSSY and offer.by_layer:
                 failed[name] = trial.speedup or math.inf
         layers = max((graph.layer_count for graph in graphs), default=0)
         shares = {count: share for share in _KEPT_SHARES if (count := math.ceil(share * layers)) < layers}
