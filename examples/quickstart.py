@@ -1,6 +1,7 @@
-"""Tune MiniLM on real sentences, then embed sentences that it has not seen."""
+"""Tune MiniLM on real sentences that come one at a time, then embed sentences that it has not seen."""
 
 import argparse
+import logging
 
 import torch
 import transformers
@@ -44,10 +45,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--time-budget-s", type=float, default=300, help="keep the best found in this time")
     budget = parser.parse_args().time_budget_s
+    # transformers imports torchao, whose notes on optional kernels and on its enums read like errors.
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     model, tokenize = minilm()
-    dataset = [tokenize(SENTENCES[start : start + 2]) for start in range(0, len(SENTENCES), 2)]
 
-    fast = ait.optimize(model, dataset, batch_sizes=[1, 8], time_budget_s=budget)
+    fast = ait.optimize(model, [tokenize([sentence]) for sentence in SENTENCES], time_budget_s=budget)
 
     for inputs in map(tokenize, UNSEEN):
         with torch.no_grad():

@@ -4,6 +4,7 @@ The environments are new, and borrow other people's packages from this one, so p
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -129,7 +130,9 @@ def test_each_members_wheel_with_the_core_alone(environment, checkout, tmp_path)
     environment.tunes_and_serves()
 
 
-def test_the_quickstart_without_a_network_says_so(tmp_path):
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
-    shown = run(sys.executable, ROOT / "examples/quickstart.py", "--time-budget-s=4", env=offline)
-    assert "random weights" in shown and shown.count("Unseen input") == 3
+def test_the_quickstart_without_a_network_says_so_and_prints_nothing_like_an_error(tmp_path):
+    offline = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+    command = [sys.executable, ROOT / "examples/quickstart.py", "--time-budget-s=4"]
+    done = subprocess.run(command, env=offline, capture_output=True, text=True, check=True)
+    assert "random weights" in done.stdout and done.stdout.count("Unseen input") == 3
+    assert not re.search("Failed|Warning|deprecated", done.stderr)
