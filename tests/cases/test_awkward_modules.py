@@ -125,7 +125,7 @@ def test_awkward_calls_get_the_originals_answer_from_a_replayed_copy(make, subte
 
 @pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx_bindings"), reason="needs TensorRT-RTX")
 def test_the_original_answers_when_an_engine_fails_to_launch(warned):
-    from tensorrt_double import pretend_gpu
+    from tensorrt_mock import pretend_gpu
 
     model, x = mlp(), torch.randn(2, 8)
     with pretend_gpu(builds=False) as gpu:

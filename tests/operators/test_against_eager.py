@@ -12,7 +12,7 @@ from operator_table import OPERATORS, Operators, differences, edge_inputs
 from aitune.errors import NotCoveredError
 from aitune.torch.backend import ONNXRuntimeBackend, OpenVINOBackend, TensorRTBackend, TorchInductorAotBackend
 from backend_support import built_directly, jobs_here
-from tensorrt_double import pretend_gpu
+from tensorrt_mock import pretend_gpu
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 needs_rtx = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx_bindings"), reason="needs TensorRT-RTX")

@@ -206,8 +206,8 @@ def test_the_answer_is_the_originals(kind, subtests):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx_bindings"), reason="needs TensorRT-RTX")
-def test_the_answer_is_the_originals_from_tensorrts_double(subtests):
-    from tensorrt_double import pretend_gpu
+def test_the_answer_is_eagers_from_tensorrts_mock(subtests):
+    from tensorrt_mock import pretend_gpu
 
     with pretend_gpu():
         case = Case(backends.TensorRTBackend, "cpu", rows=99)  # an engine takes only the sampled range

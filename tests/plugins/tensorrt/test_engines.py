@@ -1,4 +1,4 @@
-"""Real engines are built here. A double runs them, so none of this shows that they run on a GPU."""
+"""Real engines are built here. A mock runs them, so none of this shows that they run on a GPU."""
 
 import contextlib
 import importlib.util
@@ -19,7 +19,7 @@ from aitune_backend_tensorrt import engine, job
 from aitune_backend_tensorrt.library import tensorrt
 from backend_support import assert_serves, convnet
 from support import Function, forced, mlp, served, small_bert, tokens, trials, tuned
-from tensorrt_double import SCRATCH_BYTES, Stream, pretend_gpu
+from tensorrt_mock import SCRATCH_BYTES, Stream, pretend_gpu
 
 pytestmark = [
     pytest.mark.slow,
@@ -29,8 +29,8 @@ pytestmark = [
 
 @pytest.fixture
 def gpu(request):
-    with pretend_gpu(builds=getattr(request, "param", True)) as double:
-        yield double
+    with pretend_gpu(builds=getattr(request, "param", True)) as gpu_mock:
+        yield gpu_mock
 
 
 def built(gpu):
@@ -63,7 +63,7 @@ class TestConformance(BackendConformance):
         getattr(cls, "patches", contextlib.ExitStack()).close()
 
 
-def test_the_job_builds_an_engine_in_a_child_process_with_no_double(tmp_path):
+def test_the_job_builds_an_engine_in_a_child_process_with_no_mock(tmp_path):
     jobs = []
 
     class Exports(TorchEagerBackend):

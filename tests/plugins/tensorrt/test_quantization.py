@@ -16,7 +16,7 @@ from aitune_backend_tensorrt import library
 from aitune_backend_tensorrt.quantization import of_module
 from backend_support import assert_serves, built_directly
 from support import Function, trials, tuned
-from tensorrt_double import pretend_gpu
+from tensorrt_mock import pretend_gpu
 
 pytestmark = [
     pytest.mark.slow,

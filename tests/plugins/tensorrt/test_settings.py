@@ -1,4 +1,4 @@
-"""Profiles, casts, and where an engine may run. Real engines are built, and the double runs them."""
+"""Profiles, casts, and where an engine may run. Real engines are built, and the mock runs them."""
 
 import importlib.util
 import json
@@ -23,7 +23,7 @@ from aitune_backend_tensorrt import backend, job, library
 from aitune_backend_tensorrt.library import tensorrt
 from backend_support import assert_serves, built_directly
 from support import ROOT, Function, mlp, served, tuned
-from tensorrt_double import pretend_gpu
+from tensorrt_mock import pretend_gpu
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx_bindings"), reason="needs TensorRT-RTX")
 slow = pytest.mark.slow
@@ -31,8 +31,8 @@ slow = pytest.mark.slow
 
 @pytest.fixture
 def gpu():
-    with pretend_gpu() as double:
-        yield double
+    with pretend_gpu() as gpu_mock:
+        yield gpu_mock
 
 
 @pytest.fixture

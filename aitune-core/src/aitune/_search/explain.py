@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from aitune._base.intercept import identity
 from aitune._base.text import label, printable
@@ -41,6 +41,15 @@ def _cause(search: Search) -> str:
     if report.reason == NOTHING_CORRECT and is_late:
         return "time_budget_s ran out before a candidate was built"
     return report.reason.rstrip(".")
+
+
+def late_helpers(searches: Mapping[WrapperState, list[Search]]) -> Iterator[str]:
+    """A note for each helper that the time budget left to eager."""
+    for wrapped, own in searches.items():
+        late = [search for search in own if search.is_cut_short and not search.report.selected]
+        if wrapped.is_helper and late:
+            calls = "" if len(late) == len(own) else " for some kinds of call"
+            yield f"{wrapped.name} is not compiled{calls}, since time_budget_s ran out"
 
 
 def needed_budget_s(searches: Sequence[Search], budget_s: float | None, phases: Mapping[str, float]) -> float | None:

@@ -36,7 +36,7 @@ from aitune._runtime.wrapper_state import WrapperState
 from aitune._search.config import Policy
 from aitune._search.driver import Driver, Follow
 from aitune._search.end_to_end import check_method
-from aitune._search.explain import needed_budget_s, warn_of_fallbacks
+from aitune._search.explain import late_helpers, needed_budget_s, warn_of_fallbacks
 from aitune._search.options import Options
 from aitune._search.search import Search
 from aitune._search.warm_up import warm_up
@@ -121,9 +121,13 @@ class Run:
     def usual_size(self) -> int:
         return usual_size(self.options, self._batches)
 
+    @property
+    def usual_seconds(self) -> list[float]:
+        """What each recorded call of that size took."""
+        return self.recorders[0].call_seconds.get(self.usual_size, [])
+
     def _keep_time_for_whole_call(self) -> None:
-        call_s = min(self.recorders[0].call_seconds.get(self.usual_size, [0.0]))
-        left = max(0.0, self.config.seconds_left())
+        call_s, left = min(self.usual_seconds, default=0.0), max(0.0, self.config.seconds_left())
         least = min(_WHOLE_CALLS * call_s, _WHOLE_CALL_SHARE * left)
         kept = max(least, min(_MORE_CALLS * call_s, _MORE_CALLS_SHARE * left))
         self.config = attrs.evolve(self.config, deadline=self.config.deadline - kept)
@@ -217,8 +221,7 @@ class Run:
             report.speedup = 1.0
             return
         configs = [search.config for wrapped in winners for search in self.searches[wrapped]]
-        recorded = self.recorders[0].call_seconds.get(size, [])
-        check = self.whole_call_check(func)
+        recorded, check = self.usual_seconds, self.whole_call_check(func)
         with phase("whole_call", spent=report.phases):
             if report.end_to_end_error is None:
                 example = self.recorders[-1].example
@@ -249,12 +252,9 @@ class Run:
     def explain_fallbacks(self) -> None:
         winners = self.winners()
         warn_of_fallbacks(self.searches, winners)
-        for wrapped, own in self.searches.items():
-            late = [search for search in own if search.is_cut_short and not search.report.selected]
-            if winners and wrapped.is_helper and late:
-                calls = "" if len(late) == len(own) else " for some kinds of call"
-                self.report.notes.append(f"{wrapped.name} is not compiled{calls}, since time_budget_s ran out")
-        if not winners and not self.options.dry_run and not any(wrapped.approximated for wrapped in self.searches):
+        if winners:
+            self.report.notes += late_helpers(self.searches)
+        elif not self.options.dry_run and not any(wrapped.approximated for wrapped in self.searches):
             searches = [search for own in self.searches.values() for search in own if not search.task.is_helper]
             self.report.needed_budget_s = needed_budget_s(searches, self.options.time_budget_s, self.report.phases)
 

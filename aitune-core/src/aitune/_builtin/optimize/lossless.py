@@ -56,8 +56,7 @@ def try_lossless(run: Run, placement: Placement, function: Callable[..., Any], b
 
 
 def _has_time(run: Run, check: WholeCallCheck, calls: int = 2) -> bool:
-    call_s = min(run.recorders[0].call_seconds.get(run.usual_size) or [0.0])
-    return time.monotonic() + calls * call_s <= check.last_moment
+    return time.monotonic() + calls * min(run.usual_seconds, default=0.0) <= check.last_moment
 
 
 def _offers(
@@ -94,8 +93,7 @@ def _is_right(run: Run, check: WholeCallCheck, wrapped: WrapperState, samples: S
 
 
 def _is_faster(run: Run, check: WholeCallCheck, batches: Batches) -> bool:
-    report, size = run.report, run.usual_size
-    timing = check.time(batches, size, run.recorders[0].call_seconds.get(size, []), run.options.device)
+    report, timing = run.report, check.time(batches, run.usual_size, run.usual_seconds, run.options.device)
     logger.info("In parts, the whole call has %s, against a speed-up of %s.", timing, report.speedup)
     if timing is None or report.speedup is None or timing.speedup < max(_LEAST_GAIN * report.speedup, timing.noise):
         return False

@@ -196,7 +196,7 @@ class QualityTuning:
 
     def _time(self, run: Run, untuned: Callable[[], Any] = diverted) -> Timing | None:
         timer = next(search for own in run.searches.values() for search in own).config.profiling.measuring_strategy
-        call_s = min(run.recorders[0].call_seconds[run.usual_size])
+        call_s = min(run.usual_seconds)
         end = time.monotonic() + max(_TIMING_SECONDS, 3 * call_s)
         device = torch.device(run.report.host["device"])
         check = WholeCallCheck(self._function, list(run.searches), timer, device, end, untuned)

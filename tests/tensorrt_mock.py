@@ -27,10 +27,10 @@ _TYPES |= {"int32": ("INT32", "i4"), "uint8": ("UINT8", "u1")}
 
 def specced(cls, implementation):
     """`implementation`'s public members, each of which the real `cls` must have too."""
-    double = mock.NonCallableMock(spec_set=cls)
+    checked = mock.NonCallableMock(spec_set=cls)
     for name in (name for name in vars(type(implementation)) if not name.startswith("_")):
-        setattr(double, name, getattr(implementation, name))
-    return double
+        setattr(checked, name, getattr(implementation, name))
+    return checked
 
 
 class Stream:
@@ -199,7 +199,7 @@ class Gpu:
 
 @contextlib.contextmanager
 def pretend_gpu(builds=True, runs=True):
-    """`TensorRTBackend` builds real engines for modules on the CPU, and the double runs them.
+    """`TensorRTBackend` builds real engines for modules on the CPU, and the mock runs them.
 
     Unless it `runs` them, engines are built and never opened: for a model that ONNX Runtime cannot load.
     """
