@@ -5,8 +5,10 @@ import os
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import torch
 from torch import nn
 
@@ -151,6 +153,25 @@ class Paced(Backend):
 
     def describe(self):
         return self.name
+
+
+def wakes_torch_threads(call):
+    """OpenMP starts workers for each thread that first gives it work, so a new thread shows whether `call` does."""
+
+    def starts_threads(work):
+        before = {thread.id for thread in psutil.Process().threads()}
+        work()
+        return any(thread.id not in before for thread in psutil.Process().threads())
+
+    count = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            woke = pool.submit(starts_threads, torch.no_grad()(call)).result()
+            assert woke or pool.submit(starts_threads, lambda: torch.ones(1 << 20)).result()
+            return woke
+    finally:
+        torch.set_num_threads(count)
 
 
 def run_python(code, *arguments, cwd=None, env=None, check=True):

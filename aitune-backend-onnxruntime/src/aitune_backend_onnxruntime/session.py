@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -85,6 +86,15 @@ def _element(value: Any) -> tuple[torch.dtype, int]:
     if value.type not in _TYPES:
         raise BackendUnavailableError(f"{value.name} is a {value.type}, which cannot be passed to ONNX Runtime")
     return _TYPES[value.type]
+
+
+def _copied(value: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    if not (value.is_cpu and device.type == "cpu"):
+        return value.to(device, dtype, copy=True)
+    # Torch would wake its threads for this, and they would spin on the cores during the next call.
+    copy = torch.empty(value.shape, dtype=dtype, device=device)
+    ctypes.memmove(copy.data_ptr(), value.data_ptr(), copy.nbytes)
+    return copy
 
 
 class Session:
@@ -171,7 +181,7 @@ class Session:
         values = binding.get_outputs_as_ortvaluevector()
         # DLPack hands booleans over as bytes. A copy, since the value may be one of the model's own constants.
         outputs = [
-            torch.from_dlpack(values[index].to_dlpack()).to(self._device, dtype, copy=True)
+            _copied(torch.from_dlpack(values[index].to_dlpack()), self._device, dtype)
             for index, (_, dtype, _) in enumerate(self._outputs)
         ]
         self._wait_for_torch()  # before ONNX Runtime takes its memory back

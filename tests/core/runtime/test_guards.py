@@ -3,6 +3,7 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from cases.subjects import on_each_device, replayed
@@ -12,7 +13,7 @@ import aitune.torch as ait
 from aitune._runtime import audit
 from aitune.plugin import Precision, Transformed
 from aitune.torch.backend import TorchEagerBackend
-from support import Function, Snapshot, mlp, served, tuned
+from support import Function, Snapshot, mlp, served, tuned, wakes_torch_threads
 
 NON_FINITE = "the backend's answer held NaN or infinity"
 
@@ -34,6 +35,20 @@ def test_eager_answers_a_call_that_overflows_fp16_and_tuned_code_the_next(device
     assert ait.stats(fast) == {"tuned": 1, "checked": 0, "fallback": 1, "reasons": {NON_FINITE: 1}}
     ait.config.guard_non_finite = False
     assert not fast(x * 1e3)["y"][0].isfinite().all()
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("wrong", [[math.nan], [math.inf], [-math.inf], [math.inf, -math.inf]])
+@torch.no_grad()
+def test_a_large_result_is_checked_in_any_layout_while_torchs_threads_sleep(wrong):
+    result, x = torch.ones(400, 300).T, torch.randn(2, 8)
+    model = Function(lambda x: torch.from_numpy(np.ones((300, 400), "f")))
+    fast = tuned(model, x, Snapshot(lambda _: result))
+    ait.config.audit_share = 0
+    assert not wakes_torch_threads(lambda: fast(x))
+    result[-1, -len(wrong) :] = torch.tensor(wrong)
+    assert torch.equal(fast(x), model(x))
+    assert ait.stats(fast) == {"tuned": 1, "checked": 0, "fallback": 1, "reasons": {NON_FINITE: 1}}
 
 
 @pytest.mark.gpu

@@ -13,6 +13,7 @@ from aitune.plugin import OnnxSource
 from aitune_backend_onnxruntime import pages
 from aitune_backend_onnxruntime.providers import CPU
 from aitune_backend_onnxruntime.session import Session
+from support import wakes_torch_threads
 
 WIDTH = 1536  # 9 MB of weights, which is several huge pages
 WEIGHT = torch.randn(WIDTH, WIDTH, generator=torch.Generator().manual_seed(0)) / WIDTH
@@ -49,6 +50,12 @@ def test_results_that_are_kept_are_not_overwritten(session):
     inputs = [torch.randn(2, WIDTH) for _ in range(5)]
     for results, x in zip([session([x]) for x in inputs], inputs, strict=True):
         check(results, x)
+
+
+def test_the_results_of_a_new_shape_are_copied_while_torchs_threads_sleep(session):
+    x, results = torch.randn(64, WIDTH), []
+    assert not wakes_torch_threads(lambda: results.extend(session([x])))
+    check(results, x)
 
 
 def test_threads_get_their_own_results(session):

@@ -7,6 +7,7 @@ import math
 import threading
 from typing import Any
 
+import numpy as np
 import torch
 
 from aitune._runtime.keys import extend_key
@@ -15,6 +16,8 @@ from aitune._runtime.mapped import mapped_array
 # These are summed in fp32, since a sum of finite values could overflow them.
 _NARROW = (torch.float16, torch.bfloat16)
 SUMMED = frozenset((*_NARROW, torch.float32, torch.float64))
+# Torch shares a sum of more values than the first among its threads. One thread sums the second in a millisecond.
+_SHARED_FROM, _WORTH_SHARING = 1 << 15, 1 << 22
 
 
 @functools.cache
@@ -45,7 +48,7 @@ class Totals:
             if tensor.requires_grad:  # a weight or an input that is handed through
                 tensor = tensor.detach()
             if not tensor.is_cuda:
-                self._sums.append(tensor.sum(dtype=torch.float32) if dtype in _NARROW else tensor.sum())
+                self._sums.append(_sum_on_host(tensor))
             elif not torch.cuda.is_current_stream_capturing():  # a replay of the caller's graph could not act on it
                 self._sum_on_gpu(tensor, torch.float32 if dtype in _NARROW else dtype)
 
@@ -64,6 +67,15 @@ class Totals:
         for part in self._sums:
             total += part.item()
         return is_finite_total(total, masks)
+
+
+def _sum_on_host(tensor: torch.Tensor) -> Any:
+    """Torch's threads spin for milliseconds after any work, on the cores that ONNX Runtime or OpenVINO needs next."""
+    if tensor.dtype in _NARROW:
+        return tensor.sum(dtype=torch.float32)
+    if _SHARED_FROM <= tensor.numel() <= _WORTH_SHARING and tensor.is_cpu and type(tensor) is torch.Tensor:
+        return np.einsum(tensor.numpy(force=True), range(tensor.ndim), [])  # faster than `sum`, and never warns
+    return tensor.sum()
 
 
 def is_finite_total(total: float, masks: bool) -> bool:
