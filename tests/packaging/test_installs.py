@@ -32,11 +32,15 @@ print(aitune.__file__, ait.get_report(loaded), *dict(plugin_manager().list_name_
 
 
 def run(*command, **options):
+    return completed(*command, **options).stdout
+
+
+def completed(*command, **options):
     outside = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     environment = {**outside, **options.pop("env", {})}
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment, **options)
     assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return done
 
 
 class Environment:
@@ -131,8 +135,7 @@ def test_each_members_wheel_with_the_core_alone(environment, checkout, tmp_path)
 
 
 def test_the_quickstart_without_a_network_says_so_and_prints_nothing_like_an_error(tmp_path):
-    offline = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
-    command = [sys.executable, ROOT / "examples/quickstart.py", "--time-budget-s=4"]
-    done = subprocess.run(command, env=offline, capture_output=True, text=True, check=True)
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+    done = completed(sys.executable, ROOT / "examples/quickstart.py", "--time-budget-s=4", env=offline)
     assert "random weights" in done.stdout and done.stdout.count("Unseen input") == 3
     assert not re.search("Failed|Warning|deprecated", done.stderr)
