@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import collections
 import functools
-import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -35,16 +34,6 @@ _UNCOVERED = Fallback(UNCOVERED)
 Match = tuple[Plan, list[Any], GuardedRunner]
 
 
-class _Lane(threading.local):
-    """The lock under which a thread replays CUDA graphs.
-
-    There are two, so that one call is launched while the other runs. More threads would only fight for the interpreter.
-    """
-
-    def __init__(self, locks: Iterator[threading.RLock]) -> None:
-        self.lock = next(locks)
-
-
 class Dispatcher:
     """Serves one module's calls from its plans."""
 
@@ -56,8 +45,10 @@ class Dispatcher:
         # They outlive the table's entries, whose keys hold numbers too.
         self._runners: dict[Any, GuardedRunner] = {}
         self._audits: dict[tuple[Plan, Bucket | None], AuditSchedule] = collections.defaultdict(AuditSchedule)
+        # Replays take turns anyway. Overlapping them loses more than it gains, since the threads then hand the
+        # interpreter to and fro at every operator.
         replays = any(code.graph_checks for plan in plans for code in plan.live_variants().values())
-        self.lane = _Lane(itertools.cycle([threading.RLock(), threading.RLock()])) if replays else None
+        self.turn = threading.RLock() if replays else None
         self._shortcuts: tuple[tuple[str, type, Fallback], ...] = ()
 
     def call(self, args: Args, kwargs: Kwargs) -> Any:

@@ -21,7 +21,7 @@ _SHARED_FROM, _WORTH_SHARING = 1 << 15, 1 << 22
 
 
 @functools.cache
-def thread_slot(thread: int, index: int, dtype: torch.dtype, device: torch.device) -> tuple[Any, torch.Tensor]:
+def _slot(thread: int, index: int, dtype: torch.dtype, device: torch.device) -> tuple[Any, torch.Tensor]:
     """Where a thread's sum goes, for the host and for the GPU."""
     host, mapped = mapped_array(1, dtype, device)
     with torch.inference_mode(False):
@@ -54,7 +54,7 @@ class Totals:
 
     def _sum_on_gpu(self, tensor: torch.Tensor, dtype: torch.dtype) -> None:
         device = tensor.device
-        host, mapped = thread_slot(threading.get_ident(), len(self._sums), dtype, device)
+        host, mapped = _slot(threading.get_ident(), len(self._sums), dtype, device)
         torch.sum(tensor, dim=None, dtype=dtype, out=mapped)
         self._sums.append(host)
         if device not in self._streams:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import abc
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from aitune._runtime.finite import SUMMED, is_finite_total, thread_slot
+from aitune._runtime.finite import SUMMED, is_finite_total
 from aitune._runtime.mapped import mapped_array
 from aitune._runtime.witness import Witness
 
@@ -18,18 +17,16 @@ from aitune._runtime.witness import Witness
 class GraphChecks:
     """Gathers the witness, and with `sums` sums each floating result.
 
-    Each replay overwrites what the last one found, so a caller holds `lock`, the backend's, until it has read that
-    or has it `set_aside`.
+    Each replay overwrites what the last one found, so a caller holds `lock`, the backend's, until it has read that.
     """
 
     def __init__(
         self, witness: Witness, results: int, device: torch.device, sums: bool, lock: AbstractContextManager[Any]
     ) -> None:
         self.sums, self.lock, self._witness, self._device = sums, lock, witness, device
-        self._totals, self._mapped = mapped_array(results, torch.float32, device)
+        self._totals, mapped = mapped_array(results, torch.float32, device)
         with torch.inference_mode(False):
-            self._places = self._mapped.unbind()
-        self.callers: list[None] = []  # one item for each call under way, since a list changes atomically
+            self._places = mapped.unbind()
         self.has_run = False  # in the last call, which may have had no graph
         self._stream: torch.cuda.Stream | None = None
 
@@ -54,32 +51,6 @@ class GraphChecks:
         """Of the graph's results, with any padding."""
         self.wait()
         return is_finite_total(sum(self._totals.tolist()), masks)
-
-    def set_aside(self) -> OwnChecks:
-        """For one more launch, the next caller's graph can be queued while this one runs."""
-        total, mapped = thread_slot(threading.get_ident(), 0, torch.float32, self._device)
-        torch.sum(self._mapped, dim=None, out=mapped)
-        done = torch.cuda.Event()  # type: ignore[no-untyped-call]
-        done.record(self._stream)
-        return OwnChecks(self.sums, total, done, self._device)
-
-
-class OwnChecks:
-    """What one replay found, where no later one overwrites it. A later one's witness is as good as its own."""
-
-    def __init__(self, sums: bool, total: Any, done: torch.cuda.Event, device: torch.device) -> None:
-        self.sums, self._total, self._done, self._device = sums, total, done, device
-
-    def wait(self) -> torch.device:
-        self._done.synchronize()
-        return self._device
-
-    def are_finite(self, masks: bool) -> bool:
-        self.wait()
-        return is_finite_total(self._total.item(), masks)
-
-
-Replayed = GraphChecks | OwnChecks
 
 
 class ReplaysGraphs(abc.ABC):

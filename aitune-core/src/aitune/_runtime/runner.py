@@ -20,7 +20,7 @@ from aitune._base.torch_private import set_grad_enabled
 from aitune._runtime.audit import AuditSchedule
 from aitune._runtime.finite import Totals
 from aitune._runtime.follow import follow
-from aitune._runtime.graph_checks import GraphChecks, Replayed
+from aitune._runtime.graph_checks import GraphChecks
 from aitune._runtime.plan import Code, Variant
 from aitune._runtime.stats import CHANGED, DRIFTED, FAILED, MISMATCH, NON_FINITE, REFUSED, CallStats, Fallback
 from aitune._spec.compare import is_finite
@@ -82,7 +82,7 @@ class GuardedRunner:
             self.state = State.AUDITING
         return is_due and bool(every)
 
-    def scan(self, replayed: Replayed | None = None) -> Fallback | None:
+    def scan(self, replayed: GraphChecks | None = None) -> Fallback | None:
         """Look for changes to the module. One that may be harmless only has the next call checked."""
         code = self.variant.code
         if code is None or code.watch is None:
@@ -141,10 +141,14 @@ class GuardedRunner:
         self, code: Code, tensors: Sequence[torch.Tensor], args: Args, kwargs: Kwargs, scanning: bool, guarded: bool
     ) -> Answer:
         try:
-            if code.graph_checks is None:
+            if (checks := code.graph_checks) is None:
                 result, change, looks_finite = self._inspect(code, _launch(code, tensors), None, scanning, guarded)
             else:
-                result, change, looks_finite = self._replay(code, code.graph_checks, tensors, scanning, guarded)
+                with checks.lock:
+                    checks.has_run = False
+                    result = _launch(code, tensors)
+                    replayed = checks if checks.has_run else None
+                    result, change, looks_finite = self._inspect(code, result, replayed, scanning, guarded)
         except Exception as error:
             return self.recover(error, args, kwargs)
         if change:
@@ -155,24 +159,11 @@ class GuardedRunner:
             return self._after_overflow(result, args, kwargs)
         return result, None
 
-    def _replay(
-        self, code: Code, checks: GraphChecks, tensors: Sequence[torch.Tensor], scanning: bool, guarded: bool
+    def _inspect(
+        self, code: Code, result: Any, replayed: GraphChecks | None, scanning: bool, guarded: bool
     ) -> _Inspected:
-        checks.callers.append(None)
-        try:
-            with checks.lock:
-                checks.has_run = False
-                result = _launch(code, tensors)
-                if not (scanning and checks.has_run and len(checks.callers) > 1):
-                    return self._inspect(code, result, checks if checks.has_run else None, scanning, guarded)
-                own = checks.set_aside()
-            return self._inspect(code, result, own, scanning, guarded)
-        finally:
-            checks.callers.pop()
-
-    def _inspect(self, code: Code, result: Any, replayed: Replayed | None, scanning: bool, guarded: bool) -> _Inspected:
         """After the launch, so that on a GPU the scan runs while the kernels do."""
-        totals: Totals | Replayed | None = None
+        totals: Totals | GraphChecks | None = None
         if guarded and code.watch and config.guard_non_finite and self.variant.check.tolerance:
             totals = replayed if replayed and replayed.sums else Totals(result)
         if scanning and (change := self.scan(replayed)):

@@ -11,7 +11,7 @@ import torch
 
 from aitune._base.plugins import prefixes
 from aitune._base.torch_private import CHILDREN, HOOK_TABLES, MEMBER_TABLES, global_hook_tables, version_of
-from aitune._runtime.graph_checks import Replayed
+from aitune._runtime.graph_checks import GraphChecks
 from aitune._runtime.optimizers import StepAlarm
 from aitune._runtime.witness import Witness
 from aitune._spec.attributes import Table, attribute_tables, nested_tables, snapshot, user_hooks, values_of
@@ -101,7 +101,7 @@ class Watch:
         hooks = {prefix or "it": user_hooks(part) for prefix, part in self._parts.items() if prefix or self._own_hooks}
         return {**hooks, "all modules": [hook for table in global_hook_tables() for hook in table.values()]}
 
-    def change(self, replayed: Replayed | None = None) -> Change | None:
+    def change(self, replayed: GraphChecks | None = None) -> Change | None:
         """`replayed` are the checks of a CUDA graph, if one has just gathered the witness."""
         if list(map(version_of, self._versioned)) != self._versions or self._optimizer.rang:
             return Change("its weights were edited", lasting=True)

@@ -122,9 +122,9 @@ class WrapperState:
 
     def _call_in_turn(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         dispatcher = self.dispatcher
-        if dispatcher.lane is None:
+        if dispatcher.turn is None:
             return dispatcher.call(args, kwargs)
-        with dispatcher.lane.lock:
+        with dispatcher.turn:
             return dispatcher.call(args, kwargs)
 
     def make_forward(self) -> Callable[..., Any]:
@@ -139,7 +139,7 @@ class WrapperState:
             if approximated := self.approximated:
                 return approximated.call(self.dispatcher, self._call_in_turn, args, kwargs)
             dispatcher = self.dispatcher
-            return dispatcher.call(args, kwargs) if dispatcher.lane is None else self._call_in_turn(args, kwargs)
+            return dispatcher.call(args, kwargs) if dispatcher.turn is None else self._call_in_turn(args, kwargs)
 
         functools.update_wrapper(forward, module.forward, updated=())
         with contextlib.suppress(TypeError, ValueError):
