@@ -52,7 +52,8 @@ class BlockCompiler(TorchInductorAotBackend):
     def __init__(
         self, attention: str | None = None, fused: bool = False, is_variant: bool = False, rewrites: Sequence[str] = ()
     ) -> None:
-        super().__init__(rewrites=("unmask", "linear_epilogues", *rewrites) if fused else ("unmask", *rewrites))
+        epilogues = ("linear_epilogues",) if fused else ()
+        super().__init__(rewrites=("unmask", "attention_in_place", *epilogues, *rewrites))
         self.attention, self.fused, self.is_variant = attention, fused, is_variant
 
     def make_job(

@@ -71,6 +71,44 @@ def test_each_rewrite_takes_what_those_before_it_made(kind, dtype):
     assert counts["merge_linears" if kind is Hidden else "fold_batch_norm"]
 
 
+class Listener(nn.Module):
+    """As Whisper's attention: a scaled query, a key with no bias, and a copy of each."""
+
+    def __init__(self, scale, keeps_query=False):
+        super().__init__()
+        self.q, self.k, self.v = nn.Linear(16, 16), nn.Linear(16, 16, bias=False), nn.Linear(16, 16)
+        self.scale, self.keeps_query = scale, keeps_query
+
+    def forward(self, x):
+        query = self.q(x) * 3.0
+        heads = [part.view(*x.shape[:2], 2, 8).transpose(1, 2).contiguous() for part in (query, self.k(x), self.v(x))]
+        heard = F.scaled_dot_product_attention(*heads, scale=self.scale).view(x.shape)
+        return heard + query if self.keeps_query else heard
+
+
+@pytest.mark.parametrize("scale", [None, 1.0])
+def test_attention_reads_one_merged_product_in_place(scale):
+    module, x = Listener(scale), torch.randn(2, 5, 16)
+    rewritten, _ = rewrite(torch.export.export(module, (x,)), {"attention_in_place", "merge_linears"})
+    torch.testing.assert_close(rewritten.module()(x), module(x))
+    names = [str(node.target) for node in rewritten.graph.nodes]
+    before = names[: names.index("aten.scaled_dot_product_attention.default")]
+    assert before.count("aten.linear.default") == 1
+    assert not {"aten.mul.Tensor", "aten.contiguous.default"} & set(before)
+
+
+def test_a_scaled_query_that_is_read_elsewhere_keeps_its_factor():
+    assert changed(Listener(1.0, keeps_query=True), torch.randn(2, 5, 16), "attention_in_place") == 1
+
+
+def test_a_scaled_query_that_is_the_key_too_keeps_its_factor():
+    def attend(x):
+        scaled = x * 3.0
+        return F.scaled_dot_product_attention(scaled, scaled, x)
+
+    assert changed(Function(attend), torch.randn(2, 2, 5, 8), "attention_in_place") == 0
+
+
 def test_a_window_that_masks_nothing_in_the_sample_stays():
     def attend(x):
         positions = torch.arange(x.shape[2])

@@ -13,6 +13,7 @@ from aitune_backend_inductor.torch_private import mutates
 # In the order in which they run.
 REWRITES = {
     "unmask": attention.drop_open_masks,
+    "attention_in_place": attention.read_in_place,
     "merge_linears": linears.merge_siblings,
     "linear_epilogues": linears.fuse_activations,
     "onednn_linears": linears.use_onednn,
@@ -24,7 +25,7 @@ REWRITES = {
     "pointwise_convolutions": convolutions.pointwise_as_products,
     "convolution_epilogues": convolutions.fuse_activations,
 }
-ON_CPU = ("unmask", "merge_linears")
+ON_CPU = ("unmask", "attention_in_place", "merge_linears")
 
 
 def _hides_its_effect(node: torch.fx.Node) -> bool:

@@ -1,4 +1,4 @@
-"""Attention without a mask that masks nothing, which lets it use the fastest kernels."""
+"""Attention on the fastest kernels, with no pass over its inputs before them."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from aitune_backend_inductor.rewrites.graph import Editor, arguments, aten, example
+from aitune_backend_inductor.rewrites.graph import Editor, arguments, aten, example, sole_user
 
 # Operators whose result holds only values of their first argument.
 _REARRANGING = {
@@ -53,3 +54,43 @@ def drop_open_masks(editor: Editor) -> int:
             node.update_arg(3, None) if len(node.args) > 3 else node.update_kwarg("attn_mask", None)
             count += 1
     return count
+
+
+def read_in_place(editor: Editor) -> int:
+    """Its kernels take any layout with dense rows, and a scale. So no copy is needed, and no product on the query."""
+    count = 0
+    for node in editor.find(aten.scaled_dot_product_attention.default):
+        copies = [given for given in node.args[:3] if _is_needless_copy(given, node)]
+        for copy in dict.fromkeys(copies):
+            editor.substitute(copy, copy.args[0])
+        count += _take_over_scale(editor, node) or bool(copies)
+    if count:
+        editor.allow_any_strides()  # a result is laid out as its query is
+    return count
+
+
+def _is_needless_copy(given: Any, attention: Node) -> bool:
+    if _operator(given) not in (aten.contiguous, aten.clone) or not sole_user(given, attention.target):
+        return False
+    source = given.args[0].meta.get("val")  # what a plugin's rewrite made may have none
+    return source is not None and statically_known_true(source.stride(-1) == 1)
+
+
+def _take_over_scale(editor: Editor, attention: Node) -> bool:
+    given = arguments(attention)
+    query = product = given["query"]
+    while _operator(product) in _REARRANGING and len(product.users) == 1:
+        product = product.args[0]
+    if product.target is not aten.mul.Tensor or len(product.users) > 1 or attention.args.count(query) > 1:
+        return False
+    (source, factor), scale = product.args, given["scale"]
+    before, after = source.meta.get("val"), query.meta.get("val")
+    if before is None or after is None or before.dtype != after.dtype or not isinstance(factor, float) or factor <= 0:
+        return False
+    if scale is None and isinstance(after.shape[-1], int):
+        scale = after.shape[-1] ** -0.5
+    if not isinstance(scale, float):
+        return False
+    attention.update_kwarg("scale", factor * scale)
+    editor.substitute(product, source)
+    return True

@@ -86,6 +86,11 @@ class Editor:
         self._signature.replace_all_uses(old.name, new.name)
         self._graph.erase_node(old)
 
+    def allow_any_strides(self) -> None:
+        """A view of what a rewrite has laid out otherwise may need a copy."""
+        for node in self.find(aten.view.default):
+            node.target = aten.reshape.default
+
     def keep_results_contiguous(self) -> None:
         """A rewrite may change strides, and the caller may `view` a result that eager returns contiguous."""
         output = self._graph.output_node()

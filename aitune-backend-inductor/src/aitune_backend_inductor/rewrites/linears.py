@@ -15,16 +15,17 @@ _ALIGNMENT = 8  # elements; attention kernels need their inputs to start on 16 b
 
 def merge_siblings(editor: Editor) -> int:
     """One product for layers that read the same input, such as Q, K and V."""
-    families: dict[tuple[Node, bool], list[Node]] = {}
+    families: dict[Node, list[Node]] = {}
     for node in editor.find(aten.linear.default):
         x, weight, bias = arguments(node).values()
         # Only where the result is split into heads: any other reader may depend on its strides.
         if editor.are_weights(weight, bias) and example(weight).ndim == 2 and only_splits_last_axis(node):
-            families.setdefault((x, bias is None), []).append(node)
-    merged = [(x, nodes) for (x, _), nodes in families.items() if len(nodes) > 1]
+            families.setdefault(x, []).append(node)
+    merged = [(x, nodes) for x, nodes in families.items() if len(nodes) > 1]
     for x, nodes in merged:
         _, weights, biases = zip(*(arguments(node).values() for node in nodes), strict=True)
-        whole = editor.insert(nodes[0], _merged, x, list(weights), None if biases[0] is None else list(biases))
+        widths = [example(node).shape[-1] for node in nodes]
+        whole = editor.insert(nodes[0], _merged, x, list(weights), list(biases), widths)
         slice_up(editor, whole, nodes)
     return len(merged)
 
@@ -36,9 +37,7 @@ def slice_up(editor: Editor, whole: Node, parts: list[Node]) -> None:
         end = start + example(node).shape[-1]
         editor.replace(node, aten.slice.Tensor, whole, -1, start, end)
         start = end
-    # Slices are not contiguous, so a later view of them may need a copy.
-    for node in editor.find(aten.view.default):
-        node.target = aten.reshape.default
+    editor.allow_any_strides()
 
 
 def only_splits_last_axis(node: Node) -> bool:
@@ -47,8 +46,14 @@ def only_splits_last_axis(node: Node) -> bool:
     return split and example(node).shape[-1] % _ALIGNMENT == 0
 
 
-def _merged(x: Any, weights: list[Any], biases: list[Any] | None) -> Any:
-    return aten.linear.default(x, aten.cat.default(weights), biases and aten.cat.default(biases))
+def _merged(x: Any, weights: list[Any], biases: list[Any], widths: list[int]) -> Any:
+    some = next((bias for bias in biases if bias is not None), None)
+    if some is None:
+        return aten.linear.default(x, aten.cat.default(weights), None)
+    filled = [
+        aten.new_zeros.default(some, [n]) if bias is None else bias for bias, n in zip(biases, widths, strict=True)
+    ]
+    return aten.linear.default(x, aten.cat.default(weights), aten.cat.default(filled))
 
 
 def fuse_activations(editor: Editor) -> int:
