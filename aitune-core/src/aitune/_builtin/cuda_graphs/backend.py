@@ -42,7 +42,7 @@ MAX_CAPTURES = 256
 _FEW_CAPTURES, _OFTEN = 32, 32
 # The counts start afresh past this.
 _MAX_COUNTED = 4096
-_WARMING_SECONDS = 2.0
+_WARMING_SECONDS = 4.0
 
 Capture = tuple[torch.cuda.CUDAGraph, Any]
 
@@ -197,7 +197,8 @@ class CudaGraphs(FlatBackend, ReplaysGraphs, FollowsChanges):
         spec, ladder, deadline = self.graph_spec, set(self._ladder), time.monotonic() + _WARMING_SECONDS
         for sizes in self._padding.rounded_sizes(spec):
             shapes = spec.shapes(sizes)
-            if spec.shapes(self._padding.padded(sizes, spec)) in ladder or not self.accepts_shapes(shapes):
+            is_ready = shapes in self._warmed or spec.shapes(self._padding.padded(sizes, spec)) in ladder
+            if is_ready or not self.accepts_shapes(shapes):
                 continue
             try:
                 self._direct(spec.synthetic(shapes))
