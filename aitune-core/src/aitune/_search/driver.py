@@ -45,7 +45,7 @@ class Driver:
         plans = {}
         with diverted(), contextlib.ExitStack() as stack:
             firsts = [stack.enter_context(group[0]) for group in groups]  # they may open early, for their jobs
-            upcoming = [(search, functools.partial(self._early_recipes, search)) for search in firsts]
+            upcoming = [(search, functools.partial(self._early_recipes, search, firsts[0])) for search in firsts]
             for done, (first, *others) in enumerate(groups, 1):
                 later = sum(map(_is_kept_time, firsts[done:])) + min(1, len(others))
                 first.upcoming = upcoming[done:]
@@ -93,14 +93,14 @@ class Driver:
             _release_unserved_shapes(plan, search.task.reference)
         return plan
 
-    def _early_recipes(self, search: Search) -> Sequence[Recipe]:
+    def _early_recipes(self, search: Search, slowest: Search) -> Sequence[Recipe]:
         """Its candidates before its turn, if they and its batch sizes are known already."""
         policy = self.policies[search]
         if search.task.findings.skip_reason:
             return []
         try:
             with inference(search.task.spec.autocast):
-                if may_become_negligible(search):
+                if may_become_negligible(search, slowest):
                     return []
                 search.open(self.options.cache_dir)
                 return search.add_candidates(policy.backends, early=True) if policy.compiles_early(search.task) else []

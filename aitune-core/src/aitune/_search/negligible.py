@@ -22,9 +22,14 @@ _MINOR_SHARE, _NEGLIGIBLE_SHARE = 0.3, 0.1
 _CLEAR_GAIN = 1.25
 
 
-def is_negligible(search: Search) -> bool:
+def _gain_so_far(search: Search) -> float:
+    """0 before its first candidate, and once it has ended."""
     gains = [search.progress[recipe].trial.speedup.get(size, 0.0) for size, recipe in search.best.items()]
-    gain = min(gains, default=0.0)
+    return min(gains, default=0.0)
+
+
+def is_negligible(search: Search) -> bool:
+    gain = _gain_so_far(search)
     limit = _NEGLIGIBLE_SHARE if gain > _CLEAR_GAIN else _NEGLIGIBLE_SHARE / 2
     return gain > 1 and search.config.share < min(_MINOR_SHARE, limit * gain)
 
@@ -36,10 +41,10 @@ def note_gain(slowest: Search, others: Iterable[Search]) -> None:
         search.config = attrs.evolve(search.config, share=search.config.share * min(gains, default=1.0))
 
 
-def may_become_negligible(search: Search) -> bool:
+def may_become_negligible(search: Search, slowest: Search) -> bool:
     """Whether it is a minor module whose GPU waits for the host, which a CUDA graph mends."""
     task = search.task
-    if task.device.type == "cpu" or search.config.share >= _MINOR_SHARE:
+    if task.device.type == "cpu" or search.config.share * max(1.0, _gain_so_far(slowest)) >= _MINOR_SHARE:
         return False
     call, tensors = task.spec.caller(task.module.forward), list(map(cloned, task.spec.tensors(task.samples[0])))
     with preserved_state([task.module]):

@@ -1,12 +1,13 @@
 """No compiler's time goes into a part of a pipeline that a cheap candidate has made negligible."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import aitune.torch as ait
-from aitune._search import candidates
+from aitune._search import candidates, negligible
 from aitune.plugin import Candidate
 from aitune.torch.tune_strategy import FastestStrategy
 from support import Clock, Costly, Paced
@@ -66,3 +67,14 @@ def test_it_is_once_the_main_part_has_become_much_faster(winners):
 @pytest.mark.parametrize(("steps", "cheap_ms"), [(1, 3), (12, 9), (40, 11)])
 def test_it_is_if_it_matters_or_the_cheap_candidate_gained_little(winners, steps, cheap_ms):
     assert winners(steps, cheap_ms) == {"encoder": "compiled", "denoiser": "compiled"}
+
+
+@pytest.mark.parametrize(("gain", "waits"), [(1.2, True), (15.0, False)])
+def test_on_a_gpu_it_compiles_beside_a_main_part_that_has_gained_much_already(monkeypatch, gain, waits):
+    monkeypatch.setattr(negligible, "launch_share", lambda _: 1.0)
+    spec = SimpleNamespace(caller=lambda forward: forward, tensors=lambda sample: [])
+    task = SimpleNamespace(device=torch.device("cuda"), spec=spec, module=torch.nn.Identity(), samples=[()])
+    minor = SimpleNamespace(task=task, config=SimpleNamespace(share=0.1))
+    cheap = SimpleNamespace(trial=SimpleNamespace(speedup={1: gain}))
+    slowest = SimpleNamespace(best={1: "cheap"}, progress={"cheap": cheap})
+    assert negligible.may_become_negligible(minor, slowest) is waits
