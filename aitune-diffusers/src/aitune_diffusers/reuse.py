@@ -80,7 +80,8 @@ class StepReuse(Approximation):
             terms = [*(step.prediction for step in known), *(step.latents for step in known), own]
             total = torch.zeros_like(own, dtype=torch.promote_types(own.dtype, torch.float32))
             for weight, term in zip(weights, terms, strict=True):
-                total.add_(term, alpha=weight)
+                if weight:
+                    total.add_(term, alpha=weight)
             return with_prediction(known[-1].output, total.to(terms[0].dtype))
         output = compute(args, kwargs)
         if not weights and (prediction := prediction_of(output)) is not None:
@@ -117,7 +118,8 @@ class StepReuse(Approximation):
 
 def _weights(trajectory: Trajectory, computed: Sequence[int]) -> list[list[float]]:
     weights: list[list[float]] = []
+    is_stochastic = trajectory.is_stochastic()
     for step in range(trajectory.steps):
         known = [earlier for earlier in computed if earlier < step][-_HISTORY:]
-        weights.append([] if step in computed else trajectory.weights(known, step))
+        weights.append([] if step in computed else trajectory.weights(known, step, is_stochastic))
     return weights

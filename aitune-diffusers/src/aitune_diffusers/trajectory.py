@@ -9,6 +9,8 @@ import torch
 # Neighbouring predictions are nearly parallel, and huge weights would amplify rounding.
 _RIDGE = 1e-9
 _CHUNK = 1 << 18
+# A scheduler adds noise if its prediction explains less than this share of a typical step.
+_EXPLAINED = 0.5
 
 
 class Trajectory:
@@ -30,12 +32,25 @@ class Trajectory:
         """
         return self._fit([*known, self.steps + known[-1]], list(wanted))
 
-    def weights(self, known: Sequence[int], wanted: int) -> list[float]:
+    def weights(self, known: Sequence[int], wanted: int, is_stochastic: bool) -> list[float]:
         """Of the `known` steps' predictions, of their latents, and of the latents of the `wanted` step itself.
 
-        Only the last hold the noise that a stochastic scheduler has added since.
+        Only the last hold the noise that a stochastic scheduler has added since. Without noise, latents differ only by
+        the predictions between them. A fit would read the skipped ones from that, and feed its own errors back.
         """
-        return self._fit([*known, *(self.steps + step for step in (*known, wanted))], [wanted])[0][0].tolist()
+        if is_stochastic:
+            return self._fit([*known, *(self.steps + step for step in (*known, wanted))], [wanted])[0][0].tolist()
+        *of_predictions, of_latents = self.extrapolate(known, [wanted])[0][0].tolist()
+        return [*of_predictions, *[0.0] * (len(known) - 1), of_latents, 0.0]
+
+    def is_stochastic(self) -> bool:
+        """Whether the scheduler adds noise. A multistep one also reads the predictions before the last."""
+        shares = []
+        for step in range(self.steps - 1):
+            latents, predictions = self.steps + step, range(max(0, step - 2), step + 1)
+            moved, unexplained = (self._fit([latents, *more], [latents + 1])[1][0] for more in ((), predictions))
+            shares.append(1 - unexplained / moved)
+        return bool(torch.stack(shares).nanmedian() < _EXPLAINED)
 
     def influences(self) -> torch.Tensor:
         """How much of each step's prediction the scheduler adds to the latents. Nothing shows it for the last."""

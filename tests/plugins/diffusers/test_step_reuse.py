@@ -189,4 +189,17 @@ def test_a_prediction_follows_the_noise_that_a_stochastic_scheduler_adds():
     picture, *latents = torch.randn(7, 64, dtype=torch.float64)
     trajectory = Trajectory(6)
     trajectory.add([2 * noisy - picture for noisy in latents], latents)
-    assert trajectory.weights([1], 4) == pytest.approx([1, -2, 2], abs=1e-4)
+    assert trajectory.is_stochastic()
+    assert trajectory.weights([1], 4, is_stochastic=True) == pytest.approx([1, -2, 2], abs=1e-4)
+
+
+def test_without_noise_no_weight_reads_the_skipped_predictions_out_of_the_latents():
+    """They would be the extrapolated ones when it serves, whose errors then grew until pictures were noise."""
+    noise, *turns = torch.randn(13, 256, dtype=torch.float64)
+    predictions = [noise + 0.1 * sum(turns[: step + 1]) for step in range(12)]
+    latents = [3 * noise + turns[0] - 0.02 * sum(predictions[:step], 0 * noise) for step in range(12)]
+    trajectory = Trajectory(12)
+    trajectory.add(predictions, latents)
+    assert not trajectory.is_stochastic()
+    assert max(map(abs, trajectory.weights([2, 4, 6], 9, is_stochastic=True))) > 10
+    assert max(map(abs, trajectory.weights([2, 4, 6], 9, is_stochastic=False))) < 2
