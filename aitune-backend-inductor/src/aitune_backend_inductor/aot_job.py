@@ -16,6 +16,7 @@ from aitune_backend_inductor import shared_weights
 from aitune_backend_inductor.exact import match_eager
 from aitune_backend_inductor.rewrites import functional, rewrite
 from aitune_backend_inductor.rewrites.fp8 import has_fp8_products
+from aitune_backend_inductor.rewrites.norms import long_norm_widths
 from aitune_backend_inductor.torch_private import (
     allow_fused_convolutions,
     allow_onednn_on_inputs,
@@ -91,6 +92,8 @@ def _with_own_rewrites(program: ExportedProgram, names: list[str]) -> ExportedPr
         allow_onednn_on_inputs()
     if has_fp8_products(program):
         reduce_rows_in_registers()
+    elif counts.get("whole_norms"):
+        reduce_rows_in_registers(set(long_norm_widths(program.graph)))
     return program
 
 

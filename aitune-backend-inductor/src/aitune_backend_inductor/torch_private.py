@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -135,10 +135,10 @@ def mutates(op: Any) -> bool:
     return hasattr(op, "_schema") and bool(op._schema.is_mutable)
 
 
-def reduce_rows_in_registers() -> None:
+def reduce_rows_in_registers(lengths: Collection[int] | None = None) -> None:
     """Inductor loops over a row of more than 1,024 values, so finding its scale and applying it reads it twice.
 
-    It lasts, so call it in a job only.
+    Only rows of these `lengths` change, if any are given. It lasts, so call it in a job only.
     """
     from torch._inductor.choices import InductorChoices
     from torch._inductor.virtualized import V
@@ -148,6 +148,7 @@ def reduce_rows_in_registers() -> None:
         def should_use_persistent_reduction(features: Any, cooperative_reduction: bool) -> bool:
             length = features.reduction_numel
             fits = length.is_number and length <= _LONGEST_ROW and not cooperative_reduction
+            fits = fits and (lengths is None or int(length) in lengths)
             return bool(fits or InductorChoices.should_use_persistent_reduction(features, cooperative_reduction))
 
     V.set_choices_handler(WholeRows())

@@ -37,7 +37,7 @@ class Matmul:
     @property
     def layout(self) -> tuple[Any, ...]:
         """Equal for matmuls of one input that can share a kernel."""
-        return self.transposed, self.bias is None, example(self.weight).dtype
+        return self.transposed, example(self.weight).dtype
 
 
 def few_row_matmuls(program: torch.export.ExportedProgram) -> list[Matmul]:

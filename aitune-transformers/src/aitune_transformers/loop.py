@@ -109,7 +109,7 @@ class Sequences:
         if id(criterion) not in self._ending_tokens:
             every_token: Any = torch.arange(vocabulary, device=self.ids.device)[:, None]
             self._ending_tokens[id(criterion)] = criterion(every_token, None)
-        return self._ending_tokens[id(criterion)].index_select(0, chosen)  # a pad may lie outside the vocabulary
+        return self._ending_tokens[id(criterion)].gather(0, chosen)  # a pad may lie outside the vocabulary
 
     def _choose(self, logits: torch.Tensor, likeliest: torch.Tensor | None) -> torch.Tensor:
         processors = self._processors

@@ -142,6 +142,11 @@ def test_space_to_depth_holds_for_any_kernel_and_padding(kernel, padding, size):
     assert changed(layer, torch.randn(2, 3, *size).half(), "space_to_depth", 1e-2) == 1
 
 
+@pytest.mark.parametrize(("width", "places"), [(1024, 0), (1280, 1)])
+def test_only_a_norm_that_inductor_would_loop_over_is_held_in_registers(width, places):
+    assert changed(nn.LayerNorm(width), torch.randn(2, width), "whole_norms") == places
+
+
 def test_a_result_stays_contiguous():
     layer, x = nn.Conv2d(3, 5, 4, 4), torch.randn(2, 3, 8, 8)
     rewritten, counts = rewrite(torch.export.export(layer, (x,)), {"patches"})

@@ -53,6 +53,13 @@ def test_three_weights_share_a_norm_at_each_edge_of_each_tile(rows, random):
 
 
 @pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("biased", [1, 2])
+def test_the_last_weights_may_have_no_bias(rows, biased, random):
+    x, weights, biases = random(rows, FEATURES), random(3, 9, FEATURES), list(random(biased, 9))
+    assert_close(run(x, weights, biases), list(map(functional.linear, [x] * 3, weights, [*biases, None, None])))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_a_gate(rows, activation, random):
     x, weights, biases = random(rows, FEATURES) / 4, random(2, 21, FEATURES), random(2, 21)

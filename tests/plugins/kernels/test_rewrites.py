@@ -209,6 +209,8 @@ def heads(x):
             lambda m, x: nn.functional.scaled_dot_product_attention(*[heads(x)] * 3, is_causal=True),
             {"aten.scaled_dot_product_attention.default": 1},
         ),
+        (lambda m, x: (nn.functional.linear(x, m.a.weight).sin(), m.b(x)), {"none 2 none": 1}),
+        (lambda m, x: nn.functional.linear(x, m.a.weight).relu() * m.b(x), {"none 1 relu": 1, "none 1 none": 1}),
         (lambda m, x: torch.stack([x + shift for shift in range(10)], 2), {}),
     ],
 )
@@ -217,6 +219,19 @@ def test_only_what_computes_the_same_is_fused(function, expected, device):
     program = torch.export.export(module, (x,))
     rewrite(program)
     assert kernels(program) == expected
+    assert_same(program, module, (x,))
+
+
+@pytest.mark.parametrize("is_key_too", [False, True])
+def test_a_factor_on_the_query_joins_the_kernels_scale(is_key_too, device):
+    def attend(m, x):
+        query = heads(m.a(x) * 3.0)
+        return nn.functional.scaled_dot_product_attention(query, query if is_key_too else heads(x), heads(x))
+
+    module, x = Layers(attend).to(device), torch.randn(3, 2, 16, device=device)
+    program = torch.export.export(module, (x,))
+    rewrite(program)
+    assert len(program.graph.find_nodes(op="call_function", target=torch.ops.aten.mul.Tensor)) == is_key_too
     assert_same(program, module, (x,))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import torch
 
-from aitune_backend_inductor.rewrites import attention, convolutions, fp8, linears
+from aitune_backend_inductor.rewrites import attention, convolutions, fp8, linears, norms
 from aitune_backend_inductor.rewrites.graph import Editor, aten
 from aitune_backend_inductor.torch_private import mutates
 
@@ -24,6 +24,7 @@ REWRITES = {
     "space_to_depth": convolutions.space_to_depth,
     "pointwise_convolutions": convolutions.pointwise_as_products,
     "convolution_epilogues": convolutions.fuse_activations,
+    "whole_norms": norms.count_long_norms,
 }
 ON_CPU = ("unmask", "attention_in_place", "merge_linears")
 

@@ -60,7 +60,7 @@ def read_in_place(editor: Editor) -> int:
     """Its kernels take any layout with dense rows, and a scale. So no copy is needed, and no product on the query."""
     count = 0
     for node in editor.find(aten.scaled_dot_product_attention.default):
-        copies = [given for given in node.args[:3] if _is_needless_copy(given, node)]
+        copies: list[Any] = [given for given in node.args[:3] if _is_needless_copy(given, node)]
         for copy in dict.fromkeys(copies):
             editor.substitute(copy, copy.args[0])
         count += _take_over_scale(editor, node) or bool(copies)

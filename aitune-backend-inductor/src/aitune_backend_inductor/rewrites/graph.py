@@ -50,16 +50,16 @@ def _is_surely_contiguous(tensor: torch.Tensor) -> bool:
 
 class Editor:
     def __init__(self, program: torch.export.ExportedProgram) -> None:
-        self._graph, self._signature = program.graph, program.graph_signature
+        self.graph, self._signature = program.graph, program.graph_signature
         self._tracer = GraphAppendingTracer(program.graph)
         inputs = set(self._signature.user_inputs)
-        self._weights = {node for node in self._graph.nodes if node.op == "placeholder" and node.name not in inputs}
+        self._weights = {node for node in self.graph.nodes if node.op == "placeholder" and node.name not in inputs}
         # Checks of dtypes that tracing already settled; as users of a node, they would hide its sole one.
         for node in self.find(aten._assert_tensor_metadata.default):
-            self._graph.erase_node(node)
+            self.graph.erase_node(node)
 
     def find(self, *targets: Any) -> list[Node]:
-        return [node for node in self._graph.nodes if node.target in targets]
+        return [node for node in self.graph.nodes if node.target in targets]
 
     def are_weights(self, *nodes: Node | None) -> bool:
         """Whether each is absent, or a plain tensor that no input changes."""
@@ -70,7 +70,7 @@ class Editor:
     ) -> Node:
         """Add what `function` does to `args` to the graph. `like` is the stand-in for its result."""
         traced: Callable[[Node], Any] = functools.partial(Proxy, tracer=self._tracer)
-        with self._graph.inserting_before(before):
+        with self.graph.inserting_before(before):
             node: Node = function(*torch.fx.map_arg(args, traced)).node
         node.meta["val"] = like
         self._weights |= {node} if weight else set()
@@ -84,7 +84,7 @@ class Editor:
     def substitute(self, old: Node, new: Node) -> None:
         old.replace_all_uses_with(new)
         self._signature.replace_all_uses(old.name, new.name)
-        self._graph.erase_node(old)
+        self.graph.erase_node(old)
 
     def allow_any_strides(self) -> None:
         """A view of what a rewrite has laid out otherwise may need a copy."""
@@ -93,7 +93,7 @@ class Editor:
 
     def keep_results_contiguous(self) -> None:
         """A rewrite may change strides, and the caller may `view` a result that eager returns contiguous."""
-        output = self._graph.output_node()
+        output = self.graph.output_node()
         for node in [node for node in output.all_input_nodes if node.op != "placeholder"]:
             if isinstance(example(node), torch.Tensor) and _is_surely_contiguous(example(node)):
                 dense = self.insert(output, aten.contiguous.default, node, like=example(node))
@@ -101,4 +101,4 @@ class Editor:
                 self._signature.replace_all_uses(node.name, dense.name)
 
     def sweep(self) -> None:
-        self._graph.eliminate_dead_code()
+        self.graph.eliminate_dead_code()

@@ -84,6 +84,14 @@ def _load_vector(vector, columns, width):
 
 
 @triton.jit
+def _load_bias(part, b0, b1, b2, columns, width):
+    """Zeros for a weight past the last bias."""
+    count: tl.constexpr = 1 if b1 is None else 2 if b2 is None else 3
+    wanted = columns < tl.where(part < count, width, 0)
+    return tl.load(_pick(part, b0, b1, b2) + columns, mask=wanted, other=0.0).to(tl.float32)
+
+
+@triton.jit
 def _activate(y, ACTIVATION: tl.constexpr):
     if ACTIVATION == "silu":
         y = y * tl.sigmoid(y)
@@ -162,7 +170,7 @@ def gemv_kernel(
     if s0 is not None and GROUP == 0:
         y *= _load_vector(scales, columns, width)
     if b0 is not None:
-        y += _load_vector(_pick(part, b0, b1, b2), columns, width)
+        y += _load_bias(part, b0, b1, b2, columns, width)
     y = _activate(y, ACTIVATION)
     if w_up is not None:
         up = tl.sum(up_sums, 1) * factor
@@ -204,7 +212,7 @@ def gemm_kernel(
     if s0 is not None and GROUP == 0:
         y *= _load_vector(scales, columns, width)[:, None]
     if b0 is not None:
-        y += _load_vector(_pick(part, b0, b1, b2), columns, width)[:, None]
+        y += _load_bias(part, b0, b1, b2, columns, width)[:, None]
     y = _activate(y, ACTIVATION)
     if w_up is not None:
         if s_up is not None and GROUP == 0:
@@ -250,7 +258,7 @@ def linear(
     tiles: list[int],
     scales: list[torch.Tensor],
 ) -> list[torch.Tensor]:
-    """`activation(norm(x) @ weight.T + bias) + residual` as [row, column], for each weight.
+    """`activation(norm(x) @ weight.T + bias) + residual` as [row, column], for each weight. The last may lack biases.
 
     If `gated`, the second weight's result multiplies the first's activation instead. `tiles` holds the fields of one
     `Tile` after another, by rising `min_rows`. With `scales`, the weights are in one of the forms of `formats.py`.

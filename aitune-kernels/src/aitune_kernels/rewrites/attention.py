@@ -67,7 +67,7 @@ def fuse_attention(program: torch.export.ExportedProgram) -> int:
             continue
         found = _with_shared_heads(found)
         if _fits_the_kernel(found) and same_sizes(example(node).shape, example(found.query).shape):
-            _insert(program, node, _with_layer(_with_rotary(_with_new_entry(found))))
+            _insert(program, node, _with_query_factor(_with_layer(_with_rotary(_with_new_entry(found)))))
             count += 1
     return count
 
@@ -196,13 +196,34 @@ def _with_rotary(found: _Attention) -> _Attention:
     )
 
 
+def _with_query_factor(found: _Attention) -> _Attention:
+    """A factor on the query, before it is split into heads, joins the kernel's scale."""
+    views, product = [], found.query
+    while operator_of(product) in (*RESHAPES, aten.transpose):
+        views.append(product)
+        product = product.all_input_nodes[0]
+    if product.target is not aten.mul.Tensor or not isinstance(factor := product.args[1], float):
+        return found
+    query = product.all_input_nodes[0]
+    before, after = example(query), example(product)
+    if before.dtype != after.dtype or not same_sizes(before.stride(), after.stride()):
+        return found
+    for view in reversed(views):  # new ones, since others may read the old
+        query = call(view, view.target, query, *view.args[1:], like=example(view))
+    return attrs.evolve(found, query=query, scale=factor * _scale(found))
+
+
+def _scale(found: _Attention) -> float:
+    return float(example(found.query).shape[-1] ** -0.5) if found.scale is None else found.scale
+
+
 def _insert(program: torch.export.ExportedProgram, node: Node, found: _Attention) -> None:
     query, key = example(found.query), example(found.key)
     _, heads, queries, features = query.shape
-    tile = attention_tile(AttentionProblem(heads, key.shape[-3], queries, features, key.dtype, key.device))
-    scale = features**-0.5 if found.scale is None else found.scale
+    length = key.shape[-2] if is_static(key.shape[-2]) else None
+    tile = attention_tile(AttentionProblem(heads, key.shape[-3], queries, features, length, key.dtype, key.device))
     tensors = found.query, found.key, found.value, found.mask, found.here, found.new_key, found.new_value
-    arguments = *tensors, found.cos, found.sin, scale, tile, found.layer
+    arguments = *tensors, found.cos, found.sin, _scale(found), tile, found.layer
     kernel = call(node, torch.ops.aitune_kernels.attention.default, *arguments, like=None)
     replace(program, node, call(node, operator.getitem, kernel, 0, like=example(node)))
     program.graph.erase_node(node)  # torch takes attention for random, so no sweep would remove it

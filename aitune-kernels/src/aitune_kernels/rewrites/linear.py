@@ -122,7 +122,7 @@ def _fusions(matmuls: list[Matmul]) -> list[_Fusion]:
             plain.setdefault(matmul.layout, []).append(matmul)
     for alike in plain.values():
         for start in range(0, len(alike), MAX_WEIGHTS):
-            group = alike[start : start + MAX_WEIGHTS]
+            group = sorted(alike[start : start + MAX_WEIGHTS], key=lambda matmul: matmul.bias is None)
             fusions.append(_Fusion(group, [matmul.node for matmul in group]))
     return [*gates, *fusions]
 
@@ -147,7 +147,7 @@ def _gated(gate: Matmul, siblings: list[Matmul]) -> _Fusion | None:
         return None
     for up in siblings:
         other = _after_reshapes(up.node)
-        alike = up.layout == gate.layout
+        alike = up.layout == gate.layout and (up.bias is None) == (gate.bias is None)
         if alike and sole_user(other) is product and same_sizes(example(other).shape, example(activated).shape):
             return _Fusion([gate, up], [product], activation, gated=True)
     return None
@@ -179,7 +179,7 @@ def _insert(program: torch.export.ExportedProgram, given: _Input, fusion: _Fusio
     groups = example(scales[0]).shape[1] if scales else 0
     tiles = linear_tiles(LinearProblem(shapes, first.dtype, weight.device, *options, weight.dtype, groups))
     arguments = given.x, weights, biases, given.gain, given.shift, fusion.residual, *options, tiles, scales
-    place = fusion.results[0]
+    place = min(fusion.results)
     kernel = call(place, torch.ops.aitune_kernels.linear.default, *arguments, like=None)
     for index, old in enumerate(fusion.results):
         rows = call(place, operator.getitem, kernel, index, like=None)
