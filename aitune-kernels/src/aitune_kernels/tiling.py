@@ -19,10 +19,8 @@ _GEMV_QUANTIZED_BLOCKS = [(4, 4), (2, 4), (8, 4), (8, 8), (16, 8)]  # a row is f
 _VALUES_PER_THREAD = 64
 # For more: the rows from which a tile serves, the rows at which it is timed, and (block_m, _n, _k, warps, stages).
 # The last of each list fits the shared memory of any GPU.
-# A narrow weight needs narrow blocks, or few multiprocessors read it.
-_NARROW_BLOCKS = [(16, 32, 256, 4, 5), (16, 16, 256, 2, 6), (16, 16, 128, 2, 4)]
 _GEMM_BLOCKS = [
-    (2, 32, [(16, 64, 256, 4, 5), (16, 64, 128, 4, 5), (32, 64, 128, 4, 4), *_NARROW_BLOCKS]),
+    (2, 32, [(16, 64, 256, 4, 5), (16, 64, 128, 4, 5), (32, 64, 128, 4, 4), (16, 16, 128, 2, 4)]),
     (65, 128, [(64, 64, 128, 4, 4), (128, 128, 64, 8, 3), (32, 64, 64, 4, 3)]),
 ]
 # Programs for each multiprocessor, block_l, warps and stages.
@@ -31,7 +29,6 @@ _ATTENTION_BLOCKS = [(2, 64, 4, 3), (1, 128, 4, 3), (2, 128, 8, 2), (4, 32, 2, 3
 _FP32_BLOCK_LENGTH = 16
 # One tile serves every (batch, length): a short chat, a long document, and a batch.
 _ATTENTION_CASES = [(1, 128), (1, 4096), (32, 512)]
-_BATCHES_AT_ONE_LENGTH, _LONGEST_TIMED = (1, 16, 32), 2048
 _TOP_K_TILES = [top_k.Tile(2048, 8), top_k.Tile(1024, 8), top_k.Tile(2048, 16)]
 
 
@@ -61,7 +58,6 @@ class AttentionProblem:
     kv_heads: int
     queries: int
     features: int
-    length: int | None  # if it never varies, as a speech encoder's result
     dtype: torch.dtype
     device: torch.device
 
@@ -116,10 +112,7 @@ def attention_tile(problem: AttentionProblem) -> list[int]:
         tiles = [tile._replace(block_l=_FP32_BLOCK_LENGTH) for tile in tiles]
     if device.type != "cuda":
         return list(tiles[0])
-    sizes = _ATTENTION_CASES
-    if problem.length:
-        sizes = [(batch, min(problem.length, _LONGEST_TIMED)) for batch in _BATCHES_AT_ONE_LENGTH]
-    cases = [_attention_times(problem, tiles, batch, length) for batch, length in sizes]
+    cases = [_attention_times(problem, tiles, batch, length) for batch, length in _ATTENTION_CASES]
     times, tile = min(zip(zip(*cases, strict=True), tiles, strict=True), key=lambda pair: math.prod(pair[0]))
     print(f"{problem}: {', '.join(f'{1e3 * ms:.1f}' for ms in times)} us with {tuple(tile)}")
     return list(tile)

@@ -1,4 +1,5 @@
 import collections
+import importlib.util
 import json
 import shutil
 from pathlib import Path
@@ -17,6 +18,9 @@ from aitune_backend_openvino import backend as backend_module
 from aitune_backend_openvino.runtime import core, has_bf16, has_vnni
 from backend_support import Outlier, Residual, assert_serves, built_directly, jobs_here, quantizations_only_from
 from support import Function, forced, mlp, run_python, served, small_bert, tokens, trials, tuned
+
+if not importlib.util.find_spec("openvino"):  # importing it here would come before its telemetry is turned off
+    pytest.skip("needs openvino", allow_module_level=True)
 
 slow = pytest.mark.slow
 

@@ -220,8 +220,7 @@ def _scale(found: _Attention) -> float:
 def _insert(program: torch.export.ExportedProgram, node: Node, found: _Attention) -> None:
     query, key = example(found.query), example(found.key)
     _, heads, queries, features = query.shape
-    length = key.shape[-2] if is_static(key.shape[-2]) else None
-    tile = attention_tile(AttentionProblem(heads, key.shape[-3], queries, features, length, key.dtype, key.device))
+    tile = attention_tile(AttentionProblem(heads, key.shape[-3], queries, features, key.dtype, key.device))
     tensors = found.query, found.key, found.value, found.mask, found.here, found.new_key, found.new_value
     arguments = *tensors, found.cos, found.sin, _scale(found), tile, found.layer
     kernel = call(node, torch.ops.aitune_kernels.attention.default, *arguments, like=None)
