@@ -1,10 +1,11 @@
-"""A size that tuning makes up leaves no trace in the user's model."""
+"""A size that tuning makes up leaves no trace in the user's model, and does not multiply a heavy call's memory."""
 
 import pytest
 import torch
 import transformers as hf
 from torch import nn
 
+from aitune._capture import heavy, learn, reference
 from pretrained_support import SIZES
 from support import Guarded, Snapshot, graphs, served, tuned
 
@@ -51,3 +52,28 @@ def test_big_bird_keeps_its_sparse_attention():
     assert model.bert.attention_type == "block_sparse"
     torch.testing.assert_close([model(ids).logits, fast(ids).logits], [expected] * 2)
     assert served(fast) == (1, 0)
+
+
+@pytest.mark.parametrize(("size", "is_heavy", "largest"), [(1, False, 3), (1, True, 1), (2, True, 2)])
+def test_no_larger_batch_is_made_up_for_a_heavy_call(monkeypatch, size, is_heavy, largest):
+    for module in (learn, reference):
+        monkeypatch.setattr(module, "is_heavy", lambda *_: is_heavy)
+    seen = []
+
+    class Noting(nn.Module):
+        def forward(self, x):
+            seen.append(len(x))
+            return x.sin()
+
+    fast, x = tuned(Noting(), torch.randn(size, 8), Snapshot(), batch_sizes=[size]), torch.randn(1, 8)
+    assert max(seen) == largest
+    assert torch.equal(fast(x), x.sin()) and served(fast) == (1, 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("scratch", "expected"), [(1 << 20, False), (3 << 30, True)])
+def test_a_call_is_heavy_by_what_it_takes_on_the_way(scratch, expected):
+    def call(tensors):
+        return tensors[0] + torch.zeros(scratch, dtype=torch.uint8, device="cuda")[0]
+
+    assert heavy.is_heavy(call, [torch.ones(2, device="cuda")]) is expected

@@ -132,6 +132,26 @@ def make_room(device: torch.device, needed: int = 0) -> None:
         torch.cuda.empty_cache()
 
 
+def _resident_bytes() -> int:
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
+
+
+class MemoryMeter:
+    """Bytes beyond what was held at the start: torch's peak on a GPU, the growth of the process on a CPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device if device.type == "cuda" else None
+        if self._device:
+            torch.cuda.reset_peak_memory_stats(device)
+        self._start = torch.cuda.memory_allocated(device) if self._device else _resident_bytes()
+
+    def peak(self) -> int:
+        now = torch.cuda.max_memory_allocated(self._device) if self._device else _resident_bytes()
+        return max(0, now - self._start)
+
+
 T = TypeVar("T")
 
 

@@ -14,6 +14,7 @@ from aitune._base.host import device_of
 from aitune._base.text import summary
 from aitune._capture.axes import learn_axes
 from aitune._capture.examine import Findings, agree, examine
+from aitune._capture.heavy import is_heavy
 from aitune._capture.recording import Call, CallSignature, Recording, subsample
 from aitune._capture.task import Task
 from aitune._runtime.install import MAX_GRAPHS
@@ -169,7 +170,7 @@ def _learn(
             for path, t, shape in zip(paths, samples[0], shapes, strict=True)
         ]
         spec.input_spec = ValueSpec(tree, tuple(specs))
-        if len({batch for batch, _ in seen}) > 1 or _batch_can_grow(module, spec, samples[0]):
+        if len({batch for batch, _ in seen}) > 1 or _batch_can_vary(module, spec, samples[0]):
             break
     samples = _within_declared(spec, samples)
     sizes = {spec.batch_size(shapes_of(tensors)) for tensors in samples} if spec.batch_axis else {calls[-1].batch_size}
@@ -188,16 +189,19 @@ def _fill(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_floating_point() or tensor.is_complex() else int(tensor.long().min())
 
 
-def _batch_can_grow(module: torch.nn.Module, spec: GraphSpec, tensors: list[torch.Tensor]) -> bool:
-    sizes = spec.sizes(shapes_of(tensors)) or {}
-    guessed = {
-        name: sizes[name] + a.per_batch for name, a in spec.axes.items() if sizes and a.per_batch and not a.declared
-    }
+def _batch_can_vary(module: torch.nn.Module, spec: GraphSpec, tensors: list[torch.Tensor]) -> bool:
+    """Tried with one more sample or, if the call is heavy, with one less."""
+    sizes, call = spec.sizes(shapes_of(tensors)) or {}, spec.caller(module.forward)
+    guessed = [axis for axis in spec.axes.values() if sizes and axis.per_batch and not axis.declared]
     if not guessed:
         return True
     try:
+        step = -1 if is_heavy(call, tensors) else 1
+        others = {axis.name: sizes[axis.name] + step * axis.per_batch for axis in guessed}
+        if not all(others.values()):
+            return False
         with BoundsChecker():
-            spec.caller(module.forward)(list(map(resized, tensors, spec.shapes({**sizes, **guessed}))))
+            call(list(map(resized, tensors, spec.shapes({**sizes, **others}))))
     except Exception:
         return False
     return True

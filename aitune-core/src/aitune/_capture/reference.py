@@ -20,6 +20,7 @@ from aitune._base.text import summary
 from aitune._base.torch_private import CHILDREN
 from aitune._capture.edge_values import edge_values
 from aitune._capture.fp32 import HALF, fp32_forward, widened
+from aitune._capture.heavy import is_heavy
 from aitune._capture.recording import subsample
 from aitune._spec.compare import DEFAULT_TOLERANCE, floating_error, is_finite, tensor_error
 from aitune._spec.graph import GraphSpec, Sample, Shapes, cloned, resized, shapes_of
@@ -103,9 +104,11 @@ class Reference:
         """
         state, known = ModuleState(module), list(self.probes)
         children = [(getattr(part, CHILDREN), dict(getattr(part, CHILDREN).items())) for part in module.modules()]
+        largest = self._recorded[-1]
+        is_capped = bool(self._graph.axes) and is_heavy(self._eager, largest)
         for edge in self._edges():
             if time.monotonic() < deadline:
-                self._derive(self._recorded[-1], edge)
+                self._derive(largest, edge, sum(tensor.numel() for tensor in largest) if is_capped else math.inf)
         replaced = [(table, old) for table, old in children if dict(table.items()) != old]
         if not replaced and (not state.written() or self._still_answers(next(p for p in known if p.recorded))):
             return False
@@ -125,10 +128,12 @@ class Reference:
         with BoundsChecker() if any(tensor.is_cuda for tensor in tensors) else contextlib.nullcontext():
             return map_tensors(cloned, self._eager(list(map(cloned, tensors))))
 
-    def _derive(self, tensors: list[torch.Tensor], changes: dict[str, int]) -> Probe | None:
+    def _derive(
+        self, tensors: list[torch.Tensor], changes: dict[str, int], max_volume: float = math.inf
+    ) -> Probe | None:
         """A probe at other sizes, if eager accepts them."""
         shapes = self._graph.shapes({**(self._graph.sizes(shapes_of(tensors)) or {}), **changes})
-        if self._graph.sizes(shapes) is None:
+        if self._graph.sizes(shapes) is None or sum(map(math.prod, shapes)) > max_volume:
             return None
         if known := next((probe for probe in self.probes if probe.shapes == shapes), None):
             return known

@@ -21,7 +21,7 @@ from aitune._backend.job import Job
 from aitune._backend.recipe import Recipe
 from aitune._backend.registry import build_backend, module_for, unbuilt_copy
 from aitune._base.events import Event, emit, phase
-from aitune._base.host import release_memory
+from aitune._base.host import MemoryMeter, release_memory
 from aitune._base.oom import is_out_of_memory
 from aitune._base.output import control_output
 from aitune._base.text import printable, slug
@@ -35,7 +35,7 @@ from aitune._search.candidates import recipes_for
 from aitune._search.config import SearchConfig
 from aitune._search.evaluator import Evaluator, Measurement
 from aitune._search.load import LoadMeter
-from aitune._search.memory import MemoryMeter, why_no_room
+from aitune._search.memory import why_no_room
 from aitune._search.phases import held_to, time_limit
 from aitune._search.progress import Progress, Stage, status_after
 from aitune._search.ranking import beats_eager, overtakes, rescale
