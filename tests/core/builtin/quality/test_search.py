@@ -6,6 +6,8 @@ from torch import nn
 
 import aitune.torch as ait
 from aitune import hookimpl
+from aitune._builtin.quality.tuning import QualityTuning
+from aitune._search.whole_call import Timing
 from aitune.errors import TuningError
 from aitune.plugin import Quantization
 from quality_support import Classifier, Offers, Rounded, agreement, within
@@ -83,6 +85,23 @@ def test_the_sensitive_layer_stays_in_higher_precision(register):
     assert statuses(quality)["int8"] == "inaccurate" and quality.candidate.startswith("int8 on ")
     assert "higher precision: layers.4" in " ".join(graphs(fast)[0].selected[0].notes)
     assert 0.95 < agreement(model, fast, UNSEEN) < 1
+
+
+@pytest.mark.parametrize(("noise", "kept"), [(1.1, "the fewest"), (1.001, "more")])
+def test_noise_does_not_make_more_work_look_faster_than_less(register, monkeypatch, noise, kept):
+    speedups = iter([1.0, 4.0, 3.0])  # exact, every layer quantised, and the first that leaves some out
+
+    class Sensitive(Offers):
+        @hookimpl
+        def aitune_quantizations(self):
+            return [Quantization(lambda keep: Rounded(12 if keep else 2, keep, ms=5))]
+
+    monkeypatch.setattr(QualityTuning, "_time", lambda *_: Timing(next(speedups, 2.9), noise, True))
+    register(Sensitive())
+    clock = Clock()
+    _, quality = within(AGREES, Classifier(clock), X, clock)
+    first, last = (trial.candidate for trial in quality.trials[2:])
+    assert quality.candidate == {"the fewest": last, "more": first}[kept]
 
 
 @pytest.mark.parametrize("activations", [None, "tensor"])

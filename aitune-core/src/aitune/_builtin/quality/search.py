@@ -136,16 +136,16 @@ class QualitySearch:
         return result
 
     def _bisect(self, attempts: Sequence[Callable[[], Result]]) -> None:
-        low, high = 0, len(attempts)
+        low, high, slower = 0, len(attempts), None
         while low < high and self._may_go_on():
             middle = (low + high - 1) // 2
-            result = self._note(attempts[middle]())
+            result = self._note(attempts[middle](), outruns=slower)
             if result.trial.status == "failed":
                 return
             if result.trial.status in _TOO_LOSSY:
                 low = middle + 1
             else:
-                high = middle
+                high, slower = middle, result
 
     def _may_go_on(self) -> bool:
         if self._time is None and self.best is not self.exact:
@@ -154,10 +154,13 @@ class QualitySearch:
         self.is_cut_short |= not has_time
         return has_time
 
-    def _note(self, result: Result) -> Result:
+    def _note(self, result: Result, outruns: Result | None = None) -> Result:
+        """`outruns` did more work in the same way. Timed at another moment, it may look faster only by noise."""
         self.trials.append(result.trial)
         gain = _MIN_GAIN if self.best is self.exact else 1.0
-        if result.holds and (self._time is None or result.speedup > gain * max(self.best.speedup, 1.0)):
+        if outruns is self.best and outruns.timing and result.timing:
+            gain = 1 / (outruns.timing.noise * result.timing.noise)
+        if result.holds and (self._time is None or result.speedup > max(gain * self.best.speedup, _MIN_GAIN)):
             self.best = result
         if result.trial.status == "unproven" and result.estimate and result.estimate.needed:
             self.needed_samples = min(self.needed_samples or result.estimate.needed, result.estimate.needed)
