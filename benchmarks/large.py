@@ -8,6 +8,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -46,11 +47,12 @@ def _used_mb() -> float:
 @contextlib.contextmanager
 def _watching_memory(result: dict[str, Any]) -> Iterator[None]:
     """From outside: a thread in the contestant's process would hold its CUDA graph captures back."""
-    stop, before = threading.Event(), _used_mb()
+    stop, before, start = threading.Event(), _used_mb(), time.monotonic()
 
     def watch() -> None:
         while not stop.wait(0.02 if ON_GPU else 0.5):
-            result["peak_mb"] = max(result.get("peak_mb", 0.0), _used_mb() - before)
+            if (used := _used_mb() - before) > result.get("peak_mb", 0.0):
+                result["peak_mb"], result["peak_after_s"] = used, time.monotonic() - start
 
     watcher = threading.Thread(target=watch)
     watcher.start()

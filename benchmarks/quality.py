@@ -122,6 +122,7 @@ def optimized(task: str, labels: str, **options: Any) -> Contestant:
     winners = [trial.candidate for _, graph in report.graphs() for trial in graph.selected]
     contestant = _scored(task, labels, unseen, lambda sample: fast(**sample).logits, start)
     contestant.facts.update(winner=", ".join(winners) or EAGER, reported=report.quality.score, stats=ait.stats(fast))
+    contestant.facts["trials"] = report.quality.to_dict()["trials"]
     return contestant
 
 

@@ -50,9 +50,16 @@ def ready(call: Callable[[], Any], start: float, error: Callable[[], float], tun
         report = ait.get_report(tuned)
         print(report)
         facts["winners"] = {module.name: [t.candidate for t in graph.selected] for module, graph in report.graphs()}
-        facts["tuning_s"] = report.seconds
+        facts["tuning_s"], facts["phases"] = report.seconds, _phases(report)
         facts["stats"] = ait.stats(tuned)
     return Contestant(call, facts, {"kernels": lambda: kernels(call)})
+
+
+def _phases(report: Any) -> dict[str, dict[str, float]]:
+    """Where the tuning's seconds went. Compile jobs overlap."""
+    spent = {"all modules": report.phases}
+    spent |= {f"{module.name} {g.name}: {t.candidate}": t.seconds for module, g in report.graphs() for t in g.trials}
+    return {name: {phase: round(s, 1) for phase, s in own.items()} for name, own in spent.items() if own}
 
 
 def diffusion(way: str, **tune_options: Any) -> Contestant:
