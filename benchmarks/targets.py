@@ -245,6 +245,7 @@ def _blocks(cases: dict[str, Case]) -> Iterator[Row]:
 
 
 def _large(cases: dict[str, Case]) -> Iterator[Row]:
+    steps = []
     for title, case in cases.items():
         ours, eager, loaded = (case.get(name, {}) for name in (OURS, EAGER, LOADED))
 
@@ -253,11 +254,14 @@ def _large(cases: dict[str, Case]) -> Iterator[Row]:
 
         if peers := [case[name] for name in peers_of(case) if "step_ms" in case[name]]:
             fastest = min(peers, key=lambda peer: peer["step_ms"])
-            yield Row(f"{title}: a denoising step against the best compile", ratio(fastest, ours, "step_ms"), 1, 1.25)
+            steps.append(ratio(fastest, ours, "step_ms"))
+            yield Row(f"{title}: a denoising step against the best compile", steps[-1], 1, 1.25)
         yield Row(f"{title}: tuning", ours.get("tuning_s"), 120, 45, True, " s")
         yield Row(f"{title}: from the loaded weights to an answer", loaded.get("first_answer_s"), 15, 3, True, " s")
         yield Row(f"{title}: peak memory while tuning, against eager", ratio(ours, eager, "peak_mb"), 1.3, 1.1, True)
         yield Row(f"{title}: memory held, against eager", ratio(ours, eager, "held_mb"), 1.1, 1.02, True)
+    if len(measured := [step for step in steps if step]) > 1:
+        yield Row("All denoisers against the best compile", statistics.geometric_mean(measured), 1.05, 1.25)
 
 
 def _floor(results: dict[str, Any]) -> Iterator[Row]:
