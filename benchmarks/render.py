@@ -20,7 +20,7 @@ PEAK_FLOPS = 790e12  # dense fp16 matmuls, as measured on an H200
 _VENDOR = re.compile("nvjet|xmma|cutlass|cudnn|cublas|flash|conv|gemm|gemv")
 _HEADLINES = re.compile(
     r"Six GPU cases against (eager|`torch.compile`)$|Time to tune|Generation|A diffusion|Three CPU|Fresh text, on a CPU"
-    r"|48 blocks|`aitune serve`|.*denoising step|.*: tuning$|Qwen3 8 B: reading|Whisper"
+    r"|48 blocks|`aitune serve`|.*denoising step|.*: tuning$|Qwen3 8 B: reading"
 )
 _PASSES = ["Eager, s", "First pass, s", "Second, s", "Loaded: first, s", "Second, s"]
 
