@@ -153,9 +153,11 @@ def _admitting(bits: int) -> ait.Quality:
     """A budget that weights of `bits` bits hold, and no smaller ones."""
 
     def evaluate(model: torch.nn.Module) -> float:
-        return -sum(layer.bits < bits for layer in model.modules() if isinstance(layer, QuantizedLayer))
+        # Layers that a score does not depend on are left alone.
+        answer = float(model(torch.tensor([[3, 4]], device=DEVICE)).logits[0, -1, 0].tanh())
+        return answer / 10 - sum(layer.bits < bits for layer in model.modules() if isinstance(layer, QuantizedLayer))
 
-    return ait.Quality(evaluate=evaluate, max_drop=0, free_weights=True)
+    return ait.Quality(evaluate=evaluate, max_drop=0.5, free_weights=True)
 
 
 def language_model(way: str, path: str, tiny: bool, bits: int | None = None, **tune_options: Any) -> Contestant:

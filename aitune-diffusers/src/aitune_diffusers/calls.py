@@ -26,7 +26,7 @@ class PipelineCall:
     """`step` counts the timesteps so far, and `branch` the denoiser's calls at this one: guidance may make two."""
 
     pipeline: Any
-    options: dict[str, float]
+    options: dict[str, Any]
     step: int = -1
     branch: int = 0
     timestep: float | None = None
@@ -83,12 +83,21 @@ def _following(base: type) -> type:
     return type(base.__name__, (base,), {**names, "__call__": call, "__reduce_ex__": reduce, _BASE: base})
 
 
-def _options(signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, float]:
-    """The real numbers among the arguments, such as `guidance_scale`, `eta` and `strength`."""
+def _options(signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The switches and real numbers among the arguments, such as `guidance_scale`, `eta` and a LoRA's scale."""
     defaults = {name: parameter.default for name, parameter in signature.parameters.items()}
     given = {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
-    return {
-        name: float(value)
-        for name, value in given.items()
-        if isinstance(value, float) or (isinstance(value, int) and isinstance(defaults.get(name), float))
-    }
+    given.pop("return_dict", None)
+    for name, value in given.items():
+        if type(value) is int and isinstance(defaults.get(name), float):
+            given[name] = float(value)
+    return {name: value for name, value in given.items() if _is_setting(value)}
+
+
+def _is_setting(value: Any) -> bool:
+    """Whole numbers and texts say what to draw, and how many."""
+    if isinstance(value, dict):
+        return bool(value) and all(isinstance(item, int) or _is_setting(item) for item in value.values())
+    if isinstance(value, (list, tuple)):
+        return any(map(_is_setting, value))
+    return isinstance(value, (bool, float))

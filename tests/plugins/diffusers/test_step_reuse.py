@@ -108,6 +108,13 @@ def test_settings_that_were_not_judged_run_every_step():
     assert torch.equal(pipeline.transformer(*arguments).sample, eager.transformer(*arguments).sample)
 
 
+def test_a_switch_that_was_not_judged_runs_every_step():
+    pipeline = unconditional()
+    assert reusing(pipeline).is_lossy
+    assert denoiser_calls(pipeline, [1], use_clipped_model_output=True)[1] == STEPS
+    assert denoiser_calls(pipeline, [1], output_type="pil", eta=0)[1] < STEPS
+
+
 def test_a_scheduler_that_repeats_timesteps_holds_the_budget_too():
     pipeline, unseen = guided(HeunDiscreteScheduler), range(100, 108)
     assert reusing(pipeline).is_lossy

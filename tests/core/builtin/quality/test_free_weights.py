@@ -171,3 +171,31 @@ def test_no_default_candidate_copies_the_weights_back_to_full_precision():
     model.layers[0] = Int8Linear.convert(model.layers[0])
     offered = candidates(model)
     assert "Inductor" in offered and not any(name in offered for name in ("freezing", "ONNX"))
+
+
+class TwoModels:
+    def __init__(self):
+        self.embed, self.classify = Classifier(), Classifier()
+
+    def __call__(self, x):
+        return self.embed(x), self.classify(x)
+
+
+def test_a_module_that_the_metric_cannot_see_keeps_its_weights():
+    pipeline, budget = TwoModels(), ait.Quality(lambda a, b: cosine(a[0], b[0]), 0.9, free_weights=True)
+    within(budget, pipeline, X)
+    assert formats(pipeline.embed) and not formats(pipeline.classify)
+
+
+def test_an_evaluation_of_another_model_frees_nothing():
+    model, other = Classifier(), Classifier()
+    _, quality = within(ait.Quality(evaluate=lambda _: other(X).mean(), max_drop=1, free_weights=True), model, X)
+    assert not formats(model) and "the score does not depend on its layers" in quality.message
+
+
+def test_a_quantised_model_is_not_taken_for_the_original():
+    model = Classifier()
+    within(freeing(0.9), model, X)
+    with pytest.raises(ValueError, match="quantised by an earlier tuning"):
+        within(freeing(0.9999), model, X)
+    assert "an earlier tuning quantised" in " ".join(ait.get_report(within(None, model, X)[0]).notes)

@@ -10,7 +10,7 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 
 import aitune.torch as ait
 from aitune._builtin.quality import intervals
-from aitune._builtin.quality.metrics import METRICS
+from aitune._builtin.quality.metrics import METRICS, own_metric
 from aitune._builtin.quality.results import by_sample
 
 T = torch.tensor
@@ -31,7 +31,12 @@ def entity(group, score):
         ("agreement", T([[1.0, 2]]), T([[0.0, 9]]), 1),
         ("agreement", T([[1.0, 2]]), T([[2.0, 1]]), 0),
         ("agreement", T([[[1.0, 2], [1, 2]]]), T([[[1.0, 2], [2, 1]]]), 0.5),
-        ("agreement", (T([[1.0, 2]]), T([[1.0, 2]])), (T([[1.0, 2]]), T([[2.0, 1]])), 1),
+        ("agreement", (T([[1.0, 2]]), T([[1.0, 2]])), (T([[1.0, 2]]), T([[2.0, 1]])), 0),
+        ("agreement", {"a": T([[1.0, 2]]), "b": T([[1.0, 2]])}, {"a": T([[1.0, 2]]), "b": T([[2.0, 1]])}, 0),
+        ("agreement", {"a": T([[1.0, 2]]), "loss": T(1.0)}, {"a": T([[1.0, 2]]), "loss": T(2.0)}, 1),
+        ("agreement", *({"a": T([[1.0, 2]]), "hidden_states": (T([[x, 2]]),)} for x in (1.0, 3.0)), 1),
+        ("cosine", {"input": T([1.0, 0]), "out": T([1.0, 0])}, {"input": T([1.0, 0]), "out": T([0.0, 1])}, 0),
+        ("psnr", *([[Image.fromarray(GREY), Image.fromarray(GREY + x)]] for x in (0, 5)), 20 * math.log10(255 / 5)),
         ("agreement", T([[5, 6, 7]]), T([[5, 6, 8]]), 0),
         ("agreement", ["a cat"], ["a cat"], 1),
         ("agreement", [{"generated_text": "a cat"}], [{"generated_text": "a dog"}], 0),
@@ -100,3 +105,14 @@ def test_a_budget_that_makes_no_sense_says_why(arguments, keywords, cause):
 )
 def test_scoring_ends_early_only_where_chance_is_no_excuse(misses, count, at_least, is_hopeless):
     assert intervals.of_share([0] * misses + [1] * (count - misses), at_least).is_hopeless == is_hopeless
+
+
+@pytest.mark.parametrize("changes", [[0.0] * 32, [0.0] * 997 + [-1.0] * 2 + [1.0]])
+def test_scores_that_rarely_change_need_as_many_samples_as_their_interval_says(changes):
+    found = intervals.of_rare_changes(changes, 0.9, 0.897)
+    assert found.interval[0] < 0.897 < found.score
+    assert intervals.of_rare_changes(changes * math.ceil(found.needed / len(changes)), 0.9, 0.897).holds(0.897)
+
+
+def test_a_metric_may_answer_with_numpys_booleans():
+    assert own_metric(np.equal).score(1, 1) == 1

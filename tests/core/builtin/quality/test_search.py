@@ -323,3 +323,15 @@ def test_an_interrupted_search_leaves_the_pipeline_as_it_was(register):
     with pytest.raises(KeyboardInterrupt):
         within(ait.Quality(metric, 0.9), pipeline, X)
     assert pipeline.net is net and not any(isinstance(part, ait.Module) for part in net.modules())
+
+
+def test_a_few_labelled_samples_that_all_stay_right_prove_no_small_drop(register):
+    register(Offers(12))
+    model = Classifier()
+    labels = model(X[:32]).argmax(-1).numpy()
+
+    def rights(scored):
+        return list(scored(X[:32]).argmax(-1).numpy() == labels)
+
+    _, quality = within(ait.Quality(evaluate=rights, max_drop=0.01), model, X[:8])
+    assert (statuses(quality)["int12"], quality.is_lossy, quality.needed_samples) == ("unproven", False, 392)

@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import torch
 
+from aitune._backend.quantized_layer import QuantizedLayer
 from aitune._base.host import device_of, release_memory
 from aitune._builtin.datasets.readers import open_dataset, open_items
 from aitune._builtin.inspect.holdings import function_for, outermost, required_places
@@ -27,6 +28,8 @@ from aitune._search.options import Options
 from aitune._search.run import Run, run_tuning
 from aitune._spec.offload import why_offloaded
 from aitune._spec.state import preserved_randomness, preserved_state
+
+_QUANTISED_BEFORE = "an earlier tuning quantised the weights, and errors are against that model, not the original"
 
 
 def optimize(
@@ -90,6 +93,8 @@ def optimize(
         stack.enter_context(placement)
 
         def find_plans(run: Run) -> None:
+            if not lossy and any(map(QuantizedLayer.is_in, outermost(places))):
+                run.report.notes.append(_QUANTISED_BEFORE)
             Descent(run, placement, function, batches, intercept=inference_function is not None).tune(whole)
             if not lossy:  # which may win where exact code did not
                 placement.prune(run.winners())

@@ -31,9 +31,11 @@ class Quality:
     at_least: float | None = None
     evaluate: Callable[[Any], Any] | None = attrs.field(default=None, kw_only=True)
     max_drop: float | None = attrs.field(default=None, kw_only=True)
-    free_weights: bool = attrs.field(default=False, kw_only=True, validator=attrs.validators.instance_of(bool))
+    free_weights: bool = attrs.field(default=False, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
+        if not isinstance(self.free_weights, bool):
+            raise TypeError(f"free_weights must be True or False, not {self.free_weights!r}.")
         given = [name for name in ("metric", "at_least", "evaluate", "max_drop") if getattr(self, name) is not None]
         if given == ["metric", "at_least"]:
             self._check_metric()

@@ -12,6 +12,7 @@ from aitune._builtin.quality.split import dataset_size_for
 from aitune._report.quality import QualityReport, QualityTrial
 
 _SLOWER = "The call is slower than on the full-precision weights. For speed, leave free_weights out."
+_UNSEEN = "the score does not notice when the model's results are scrambled. Is it the model that is being scored?"
 
 
 def of_search(report: QualityReport, search: QualitySearch, split_data: bool) -> QualityReport:
@@ -28,11 +29,11 @@ def of_freed_weights(report: QualityReport, best: Result, results: Sequence[Resu
     return attrs.evolve(report, is_lossy=True, message=_SLOWER if is_slower else "")
 
 
-def of_kept_weights(report: QualityReport, results: Sequence[Result]) -> QualityReport:
+def of_kept_weights(report: QualityReport, results: Sequence[Result], has_unseen: bool) -> QualityReport:
     """Added to the report of the search that went on without them."""
-    cause = (
-        f"{results[-1].trial.candidate}: {results[-1].trial.reason}" if results else "no plugin quantises its layers"
-    )
+    cause = "the score does not depend on its layers" if has_unseen else "no plugin quantises its layers"
+    if results:
+        cause = f"{results[-1].trial.candidate}: {results[-1].trial.reason}"
     message = f"The model keeps its full-precision weights ({cause}). {report.message}".strip()
     return attrs.evolve(report, trials=(*report.trials, *(result.trial for result in results)), message=message)
 
@@ -56,7 +57,7 @@ def _why_exact(search: QualitySearch, needed: int | None) -> str:
     if search.is_cut_short:
         return "time_budget_s ran out before a lossy candidate held the budget."
     if not statuses:
-        return "no plugin has a lossy candidate for a module that the quality depends on."
-    if "inaccurate" in statuses:
+        return _UNSEEN if search.has_unseen else "no plugin has a lossy candidate for its modules."
+    if statuses & {"inaccurate", "unproven"}:
         return "no faster candidate holds the budget."
     return "no lossy candidate is faster." if "slower" in statuses else "every lossy candidate failed."

@@ -18,6 +18,7 @@ from aitune._backend.quantized_layer import QuantizedLayer
 from aitune._base.plugins import offered
 from aitune._base.text import summary
 from aitune._base.torch_private import has_hooks
+from aitune._builtin.inspect.holdings import outermost
 from aitune._builtin.quality.judges import Judge
 from aitune._builtin.quality.search import Choice, Result, trial_of
 from aitune._report.quality import QualityTrial
@@ -43,10 +44,12 @@ class WeightSearch:
         self._layers: Layers = {}
         self.results: list[Result] = []
         self.best: Result | None = None
+        self.has_unseen = False
 
     def run(self, deadline: float) -> None:
         """Leaves the best in the model."""
         with diverted():
+            self._drop_unseen()
             series = self._series() if self._places else []
         chosen: dict[str, Format] = {}
 
@@ -84,6 +87,22 @@ class WeightSearch:
     def _put(self, layers: dict[str, Any]) -> None:
         for path, layer in layers.items():
             self._places[path].replace(layer)
+
+    def _drop_unseen(self) -> None:
+        """A module whose results the score ignores would pass with any weights."""
+        for module in outermost(find_modules(self._obj)):
+            parts = set(module.modules())
+            own = [path for path, place in self._places.items() if place.module in parts]
+            if own and not self._is_seen([self._places[path].module for path in own]):
+                self._places = {path: place for path, place in self._places.items() if place.module not in parts}
+                self.has_unseen = True
+
+    def _is_seen(self, layers: Sequence[torch.nn.Module]) -> bool:
+        with contextlib.ExitStack() as stack, contextlib.suppress(Exception):  # nonsense may well fail the call
+            for layer in layers:
+                stack.enter_context(layer.register_forward_hook(lambda _, __, output: output.roll(1, -1).neg()))
+            return self._judge.finds_fault()
+        return True
 
     def _series(self) -> list[dict[str, Format]]:
         """Each layer's format, from the smallest model on. One role after another moves up to the next format."""

@@ -12,6 +12,7 @@ _Z = statistics.NormalDist().inv_cdf(0.975)
 # Fewer scores say too little about their spread.
 MIN_SAMPLES = 4
 _BY_CHANCE = 0.01
+_UNSEEN_CHANGES, _NO_MARGIN = 4, 1e-9
 
 
 @attrs.frozen
@@ -61,6 +62,19 @@ def of_mean(scores: Sequence[float], at_least: float) -> Estimate:
     if mean > at_least:
         needed = max(count + 1, math.ceil((_t_quantile(count - 1) * spread / (mean - at_least)) ** 2))
     return Estimate(mean, count, (mean - half, mean + half), needed, mean + half < at_least)
+
+
+def of_rare_changes(changes: Sequence[float], baseline: float, at_least: float) -> Estimate:
+    """For scores from 0 to 1 that mostly stay as they were. Their spread is zero until the first one changes, so it is
+    taken as if two more had fallen and two more had risen all the way."""
+    count, mean = len(changes), statistics.fmean(changes)
+    variance, score = statistics.pvariance(changes), baseline + mean
+    half = _Z * math.sqrt(count * variance + _UNSEEN_CHANGES) / count
+    needed = None
+    if score - at_least > _NO_MARGIN:
+        ratio = (_Z / (score - at_least)) ** 2
+        needed = math.ceil(ratio * variance / 2 + math.sqrt((ratio * variance / 2) ** 2 + ratio * _UNSEEN_CHANGES))
+    return Estimate(score, count, (max(0.0, score - half), min(1.0, score + half)), needed, score + half < at_least)
 
 
 def _t_quantile(freedom: int) -> float:

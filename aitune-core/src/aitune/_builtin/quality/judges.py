@@ -216,8 +216,10 @@ class EvaluationJudge(Judge):
         if len(scores) < MIN_SAMPLES:
             return Estimate(statistics.fmean(scores))
         baseline = statistics.fmean(self._eager)
-        paired = [baseline + own - eager for own, eager in zip(scores, self._eager, strict=True)]
-        return intervals.of_mean(paired, self.at_least)
+        changes = [own - eager for own, eager in zip(scores, self._eager, strict=True)]
+        if 2 * changes.count(0.0) > len(changes) and all(0 <= score <= 1 for score in (*scores, *self._eager)):
+            return intervals.of_rare_changes(changes, baseline, self.at_least)
+        return intervals.of_mean([baseline + change for change in changes], self.at_least)
 
     def finds_fault(self) -> bool:
         return self._scores() != self._eager

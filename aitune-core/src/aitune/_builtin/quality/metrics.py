@@ -15,6 +15,8 @@ from aitune._spec.tree import map_tensors
 
 # Identical pictures would make the mean infinite.
 _MAX_PSNR = 100.0
+# What a model returns beside its answer. A box is whole pixels, which are no label.
+_NO_LABELS = ("box", "hidden_states", "attentions", "past_key_values")
 _OWN_METRIC = "Return that from inference_function, or give metric a function of (reference, result)."
 
 
@@ -39,6 +41,8 @@ def own_metric(function: Callable[[Any, Any], float]) -> Metric:
 def _labels(result: Any) -> list[Any]:
     if labels := list(_labels_in(result)):
         return labels
+    if any(array.is_floating_point() for array in arrays_in(result)):
+        raise ValueError(f"agreement needs a score for each class, and a sample has just one. {_OWN_METRIC}")
     if result in ([], [[]]):  # nothing was found in the sample, which is an answer too
         return []
     raise ValueError(f"agreement needs logits, labels, tokens or text, and got {result!r:.80}. {_OWN_METRIC}")
@@ -52,7 +56,11 @@ def _labels_in(value: Any) -> Iterator[Any]:
     elif isinstance(value, numbers.Real):
         return  # the score beside a label
     elif (array := as_array(value)) is not None:
-        yield _top_class(array) if array.is_floating_point() else array.tolist()
+        axis = 1 if array.ndim > 3 else -1  # a picture's classes are its channels
+        if not array.is_floating_point():
+            yield array.tolist()
+        elif array.ndim and array.shape[axis] > 1:
+            yield array.argmax(axis)
     elif named := [name for name in members if str(name).endswith("logits") or name == "sequences"]:
         for name in ["sequences"] if "sequences" in named else named:
             yield from _labels_in(members[name])
@@ -62,22 +70,13 @@ def _labels_in(value: Any) -> Iterator[Any]:
         yield from _labels_in(max(members.values(), key=lambda option: option["score"]))
     else:
         for name, member in members.items():
-            if name != "box":  # whole pixels, which are no label
+            if not str(name).endswith(_NO_LABELS):
                 yield from _labels_in(member)
-            if isinstance(member, torch.Tensor) and member.is_floating_point():
-                return  # hidden states and caches follow a model's logits
 
 
 def _is_ranked(value: Any) -> bool:
     """One of several labels for a sample, as opposed to one of several things found in it."""
     return isinstance(value, Mapping) and "score" in value and not value.keys() & {"start", "index", "box"}
-
-
-def _top_class(logits: torch.Tensor) -> torch.Tensor:
-    axis = 1 if logits.ndim > 3 else -1  # a picture's classes are its channels
-    if not logits.ndim or logits.shape[axis] < 2:
-        raise ValueError(f"agreement needs a score for each class, and a sample has just one. {_OWN_METRIC}")
-    return logits.argmax(axis)
 
 
 def _agreement(reference: list[Any], result: list[Any]) -> float:
@@ -92,11 +91,22 @@ def _agreement(reference: list[Any], result: list[Any]) -> float:
     return min(shares)
 
 
-def _embedding(result: Any) -> torch.Tensor:
+def _worst(score: Callable[[torch.Tensor, torch.Tensor], float]) -> Callable[[list[Any], list[Any]], float]:
+    """A result may have several heads or frames, and an average would let an easy one hide another."""
+
+    def of_all(reference: list[Any], result: list[Any]) -> float:
+        if len(reference) != len(result):
+            return 0.0
+        return float(torch.tensor(list(map(score, reference, result)), dtype=torch.float64).min())  # keeps a NaN
+
+    return of_all
+
+
+def _embeddings(result: Any) -> list[torch.Tensor]:
     arrays = arrays_in(fields_of(result).get("sentence_embedding", result))
-    if (found := next((a for a in arrays if a.is_floating_point() and a.numel() > 1), None)) is None:
+    if not (found := [array.clone() for array in arrays if array.is_floating_point() and array.numel() > 1]):
         raise ValueError(f"cosine needs a vector for each sample, and got {result!r:.80}. {_OWN_METRIC}")
-    return found.clone()
+    return found
 
 
 def _cosine(reference: torch.Tensor, result: torch.Tensor) -> float:
@@ -107,11 +117,11 @@ def _cosine(reference: torch.Tensor, result: torch.Tensor) -> float:
     return float(torch.cosine_similarity(reference.double().flatten(), result.double().flatten(), dim=0, eps=1e-30))
 
 
-def _signal(result: Any) -> torch.Tensor:
+def _signals(result: Any) -> list[torch.Tensor]:
     arrays = (array for array in arrays_in(result) if array.numel() > 1)
-    if (found := next((a for a in arrays if a.is_floating_point() or a.dtype == torch.uint8), None)) is None:
+    if not (found := [array.clone() for array in arrays if array.is_floating_point() or array.dtype == torch.uint8]):
         raise ValueError(f"psnr needs a picture or a signal for each sample, and got {result!r:.80}. {_OWN_METRIC}")
-    return found.clone()
+    return found
 
 
 def _psnr(reference: torch.Tensor, result: torch.Tensor) -> float:
@@ -131,6 +141,6 @@ def _psnr(reference: torch.Tensor, result: torch.Tensor) -> float:
 
 METRICS = {
     "agreement": Metric("agreement", _labels, _agreement, (0.0, 1.0)),
-    "cosine": Metric("cosine", _embedding, _cosine, (-1.0, 1.0)),
-    "psnr": Metric("psnr", _signal, _psnr, (0.0, _MAX_PSNR)),
+    "cosine": Metric("cosine", _embeddings, _worst(_cosine), (-1.0, 1.0)),
+    "psnr": Metric("psnr", _signals, _worst(_psnr), (0.0, _MAX_PSNR)),
 }

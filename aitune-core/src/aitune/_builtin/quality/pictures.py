@@ -14,22 +14,23 @@ _MIN_SIDE, _MAX_SIDE = 8, 512
 
 
 def as_pictures(reference: Any, result: Any) -> tuple[bytes, ...]:
-    """Both on the reference's scale, or neither."""
-    pixels = [_pixels(value) for value in (reference, result)]
-    if pixels[0] is None or pixels[1] is None or not importlib.util.find_spec("PIL"):
+    """Both on the reference's scale, or neither. Of several, the pair that differs most."""
+    found = zip(map(_pixels, arrays_in(reference)), map(_pixels, arrays_in(result)), strict=False)
+    pairs = [(a, b) for a, b in found if a is not None and b is not None and a.shape == b.shape]
+    if not pairs or not importlib.util.find_spec("PIL"):
         return ()
+    pixels = max(pairs, key=lambda pair: float(torch.dist(pair[0].float(), pair[1].float())))
     low, high = float(pixels[0].min()), float(pixels[0].max())
     if pixels[0].dtype == torch.uint8:
         low, high = 0.0, 255.0
     elif low >= 0 and high <= 1:
         low, high = 0.0, 1.0
-    return tuple(_png((picture.float() - low) / max(high - low, 1e-12)) for picture in (pixels[0], pixels[1]))
+    return tuple(_png((picture.float() - low) / max(high - low, 1e-12)) for picture in pixels)
 
 
-def _pixels(value: Any) -> torch.Tensor | None:
+def _pixels(array: torch.Tensor) -> torch.Tensor | None:
     """[height, width, channels]. Of a video, its middle frame."""
-    array = next(arrays_in(value), None)
-    if array is None or array.ndim < 3 or not (array.is_floating_point() or array.dtype == torch.uint8):
+    if array.ndim < 3 or not (array.is_floating_point() or array.dtype == torch.uint8):
         return None
     is_batched = array.ndim > 3
     while array.ndim > 3:

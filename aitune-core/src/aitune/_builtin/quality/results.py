@@ -73,7 +73,7 @@ def as_array(value: Any) -> torch.Tensor | None:
     first = value
     while type(first) is list and first:
         first = first[0]
-    if isinstance(value, (np.ndarray, numbers.Real)) or isinstance(first, float):
+    if isinstance(value, (np.ndarray, np.bool_, numbers.Real)) or isinstance(first, float):
         array = np.array(value)
         return torch.from_numpy(array) if array.dtype.kind in "biuf" else None
     return None

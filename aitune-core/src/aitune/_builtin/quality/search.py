@@ -74,7 +74,7 @@ class QualitySearch:
         self._run, self._obj, self._judge, self._time, self._deadline = run, obj, judge, time_whole_call, deadline
         self.trials: list[QualityTrial] = []
         self.needed_samples: int | None = None
-        self.is_cut_short = False
+        self.is_cut_short = self.has_unseen = False
         self.exact, self._judging_s = timed(self._judged, Choice(), clock=time.monotonic)
         self.best: Result = self.exact
         self.trials.append(self.exact.trial)
@@ -83,10 +83,12 @@ class QualitySearch:
         """Whether the quality depends on `graph`. A result that is thrown away would pass with any code."""
         try:
             with self._installed({graph: graph.scrambled()}, None):
-                return self._judge.finds_fault()
+                is_seen = self._judge.finds_fault()
         except Exception as error:
             logger.debug("Nonsense from %s fails the call: %s", graph.wrapped.name, summary(error))
             return True
+        self.has_unseen |= not is_seen
+        return is_seen
 
     def approximate(self, wrapped: WrapperState, approximations: Sequence[Approximation], base: Choice) -> None:
         def attempt(approximation: Approximation) -> Result:

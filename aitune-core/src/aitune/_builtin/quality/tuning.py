@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import torch
 
+from aitune._backend.quantized_layer import QuantizedLayer
 from aitune._base.events import phase
 from aitune._base.intercept import identity, within
 from aitune._base.plugins import offered
@@ -68,6 +69,11 @@ class QualityTuning:
         modules: Sequence[torch.nn.Module],
         budget_s: float | None,
     ) -> None:
+        if any(map(QuantizedLayer.is_in, modules)):
+            raise ValueError(
+                "This model's weights were quantised by an earlier tuning with free_weights=True, so a budget would be "
+                "measured against those. Start from the model in full precision, or leave quality= out."
+            )
         self._placement, self._function, self._deadline = placement, function, time.monotonic() + (budget_s or math.inf)
         self.calibration = self._timed_on = batches
         self._judge: Judge | None = None
@@ -130,7 +136,7 @@ class QualityTuning:
             self._report = evidence.of_search(self._report, search, split_data=self.calibration is not self._timed_on)
             keep = [*run.winners(), *(search.best.choice.approximated or ())[:1]]
             if self._weights:
-                self._report = evidence.of_kept_weights(self._report, self._weights.results)
+                self._report = evidence.of_kept_weights(self._report, self._weights.results, self._weights.has_unseen)
         if self._judge is not None and self._report.message:
             logger.warning(printable(self._report.message))
         run.report.quality = self._report
