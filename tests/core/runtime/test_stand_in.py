@@ -99,3 +99,16 @@ def test_tracers_see_the_original(trace):
 def test_bad_arguments_are_refused(arguments, error, message):
     with pytest.raises(error, match=message):
         ait.Module(**{"module": mlp(), **arguments})
+
+
+def test_a_base_that_wraps_each_subclasss_forward_does_not_bypass_tuning():
+    """transformers' layers do, for gradient checkpointing."""
+
+    class Wrapping(torch.nn.Linear):
+        def __init_subclass__(cls):
+            inner = cls.forward
+            cls.forward = lambda self, x: inner(self, x)
+
+    fast = tuned(Wrapping(8, 8), torch.randn(2, 8))
+    fast(torch.randn(2, 8))
+    assert served(fast) == (1, 0)

@@ -143,6 +143,8 @@ def _class_for(base: type[torch.nn.Module]) -> type[Module]:
         # `type(model)(config)` and slices of a Sequential mean the model's own class.
         members = {"_aitune_base": base, "__new__": lambda _, *args, **kwargs: base(*args, **kwargs)}
         cls = _classes[id(base)] = type(base)(base.__name__, bases, names | members)  # type: ignore[misc]
+        if "forward" in vars(cls):  # by the base's `__init_subclass__`, as in transformers' layers
+            del cls.forward
     return cls
 
 
