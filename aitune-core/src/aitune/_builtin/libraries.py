@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from aitune import hookimpl
+from aitune._spec.offload import Storing
 
 _DIFFUSERS_HOOKS = {"group_offloading": "diffusers' group offloading", "layerwise_casting": "layerwise casting"}
 
@@ -27,6 +28,8 @@ def aitune_find_offloader(module: torch.nn.Module) -> str | None:
         if type(hook).__name__ == "CpuOffload":
             return "model CPU offload"
         if getattr(hook, "offload", None) is True:
-            return "accelerate's offloading"
-    names = getattr(vars(module).get("_diffusers_hook"), "hooks", ())
-    return next((feature for name, feature in _DIFFUSERS_HOOKS.items() if name in names), None)
+            return Storing("accelerate's offloading")
+    hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", {})
+    if getattr(getattr(hooks.get("group_offloading"), "group", None), "offload_to_disk_path", None):
+        return Storing("diffusers' group offloading to disk")
+    return next((feature for name, feature in _DIFFUSERS_HOOKS.items() if name in hooks), None)

@@ -36,6 +36,7 @@ from aitune._runtime.wrapper_state import WrapperState
 from aitune._spec.calls import inference
 from aitune._spec.codec import decode_graph
 from aitune._spec.graph import GraphSpec
+from aitune._spec.offload import storing_offloader
 from aitune._spec.state import preserved_randomness
 from aitune.errors import CheckpointError, IncompatibleHostError, NotCoveredError
 
@@ -81,6 +82,8 @@ def load(
     parts = named_parts(obj)
     if not parts:
         raise TypeError(f"ait.load fills a module or a pipeline, and this {type(obj).__name__} holds no module.")
+    if mover := storing_offloader(parts.values()):
+        raise CheckpointError(f"The model cannot be filled while {mover} holds its weights. Load first, then offload.")
     quiet = quiet_libraries() if disable_external_logging else contextlib.nullcontext()
     with quiet, opened(place_to_load(path, storage)) as archive:
         manifest = archive.manifest

@@ -26,6 +26,7 @@ from aitune._runtime.schema import save_plan
 from aitune._runtime.stats import CHANGED
 from aitune._runtime.wrapper_state import WrapperState
 from aitune._spec.codec import encode_graph
+from aitune._spec.offload import storing_offloader
 from aitune.errors import CheckpointError
 
 logger = logging.getLogger("aitune")
@@ -76,6 +77,9 @@ def pack(contents: Path, manifest: dict[str, Any], location: Location) -> str:
 
 
 def write_contents(obj: Any, states: dict[tuple[str, str], WrapperState], folder: Path) -> dict[str, Any]:
+    parts = named_parts(obj)
+    if mover := storing_offloader(parts.values()):
+        raise CheckpointError(f"The model cannot be saved while {mover} holds its weights. Save it without offloading.")
     reports = list({id(wrapped.report): wrapped.report for wrapped in states.values() if wrapped.report}.values())
     wrappers = []
     for index, ((path, method), wrapped) in enumerate(states.items()):
@@ -83,7 +87,6 @@ def write_contents(obj: Any, states: dict[tuple[str, str], WrapperState], folder
         place = {"path": path, "method": method} if method else {"path": path}
         wrappers.append({**place, "report": report, **_write_wrapper(wrapped, folder / "backends" / str(index))})
     device = max((torch.device(wrapper["device"]) for wrapper in wrappers), key=lambda device: device.type != "cpu")
-    parts = named_parts(obj)
     return {
         "host": describe_host(device),
         "wrappers": wrappers,

@@ -9,6 +9,7 @@ from pipelines import latent_diffusion
 
 import aitune.torch as ait
 from aitune._spec.state import preserved_state
+from aitune.errors import CheckpointError
 from support import Snapshot, graphs, served, tuned
 
 pytestmark = pytest.mark.slow
@@ -157,3 +158,29 @@ def test_offloading_that_starts_after_tuning_is_noticed(tmp_path, tune):
     disk_offload(model.blocks[1], tmp_path / "offload", torch.device("cpu"))
     torch.testing.assert_close(fast(x), expected)
     assert ait.stats(fast)["tuned"] == 0 and model.blocks[1].up.weight.is_meta
+
+
+def to_disk_by_accelerate(model, folder):
+    from accelerate import disk_offload
+
+    disk_offload(model.blocks[1], folder, torch.device("cpu"))
+
+
+def to_disk_by_diffusers(model, folder):
+    from diffusers.hooks import apply_group_offloading
+
+    apply_group_offloading(model, "cpu", num_blocks_per_group=1, offload_to_disk_path=str(folder))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("offload", [to_disk_by_accelerate, to_disk_by_diffusers])
+def test_weights_that_are_kept_elsewhere_are_neither_saved_nor_replaced(tmp_path, offload):
+    model, x = stack(), torch.randn(2, 8)
+    fast, expected = by_blocks(model, x), model(x)
+    ait.save(fast, "model.ait")
+    offload(model, tmp_path / "offload")
+    with pytest.raises(CheckpointError, match=r"cannot be saved while .* offloading"):
+        ait.save(fast, "model.ait")
+    with pytest.raises(CheckpointError, match="Load first, then offload"):
+        ait.load(model, "model.ait")
+    torch.testing.assert_close([model(x), ait.load(stack(), "model.ait")(x)], [expected] * 2)
