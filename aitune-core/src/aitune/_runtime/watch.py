@@ -14,7 +14,7 @@ from aitune._base.torch_private import CHILDREN, HOOK_TABLES, MEMBER_TABLES, glo
 from aitune._runtime.graph_checks import GraphChecks
 from aitune._runtime.optimizers import StepAlarm
 from aitune._runtime.witness import Witness
-from aitune._spec.attributes import Table, attribute_tables, nested_tables, snapshot, user_hooks, values_of
+from aitune._spec.attributes import Table, are_equal, attribute_tables, nested_tables, snapshot, user_hooks, values_of
 from aitune._spec.tensors import ATTRIBUTES, distinct, tensor_refs
 from aitune._spec.tree import ATOMS
 
@@ -107,7 +107,7 @@ class Watch:
             return Change("its weights were edited", lasting=True)
         if list(map(_data_ptr, self._tensors)) != self._addresses:
             return Change("its weights were moved or converted", lasting=True)
-        if not _equal(self._live, self._copies):
+        if not are_equal(self._live, self._copies):
             with self._lock:
                 if change := self._explain():
                     return change
@@ -131,7 +131,7 @@ class Watch:
         copies: list[Any] = self._copies
         ignored, unclear = prefixes("aitune_ignored_attributes"), []
         for (prefix, kind, _), live, old in zip(self._tables, now, copies, strict=True):
-            if kind == _NESTED and not _equal(live, old):
+            if kind == _NESTED and not are_equal(live, old):
                 unclear.append(prefix)
             if kind in (_NESTED, _HOOKS):
                 continue
@@ -161,7 +161,7 @@ class Watch:
     def _examine(self, where: str, now: list[Table]) -> Change | None:
         """Whether an unclear change alters what the module computes. A state that did is not traced again."""
         for state, change in self._refused:
-            if _equal(state, now[: len(state)]) and _equal(now[len(state) :], self._copies[len(state) :]):
+            if are_equal(state, now[: len(state)]) and are_equal(now[len(state) :], self._copies[len(state) :]):
                 return change
         if self._unclear_changes >= MAX_EPOCHS:
             return Change(f"{where} keeps changing")
@@ -177,13 +177,6 @@ class Watch:
         added = [entry for entry in self._find_tables() if id(entry[2]) not in known]
         self._tables, self._live = [*self._tables, *added], [*self._live, *(live for *_, live in added)]
         return [snapshot(live) for *_, live in added]
-
-
-def _equal(left: Any, right: Any) -> bool:
-    try:
-        return bool(left == right)
-    except Exception:  # two different tensors or arrays were compared
-        return False
 
 
 def _surely_matters(name: str, before: Any, after: Any, can_retrace: bool) -> bool:

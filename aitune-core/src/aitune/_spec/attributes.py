@@ -64,6 +64,13 @@ def values_of(table: Table) -> list[Any]:
     return list(table.values() if isinstance(table, dict) else table)
 
 
+def are_equal(left: Any, right: Any) -> bool:
+    try:
+        return bool(left == right)
+    except Exception:  # two different tensors or arrays were compared
+        return False
+
+
 def is_untouched(table: Table, saved: Table) -> bool:
     """Whether it still holds the very objects of its snapshot."""
     same_keys = len(table) == len(saved) and all(map(operator.is_, table, saved))

@@ -224,3 +224,25 @@ def test_a_kind_that_is_compiled_wrongly_runs_eager_among_the_others():
     fast = tuned(model, x, Blockwise(WrongWithoutBias()))
     assert "eager for blocks.2 and 1 more: its error, 2," in notes(fast)
     assert blocks_run(fast, model, x) == 2
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_setting_that_the_model_changes_around_an_unseen_call_is_read(is_shared):
+    class Switching(Stack):
+        def forward(self, x):
+            holder = self.blocks[1].setting if is_shared else self.blocks[1]
+            holder.gain = 3.0 if x.shape[1] == 4 else 1.0
+            try:
+                return super().forward(x)
+            finally:
+                holder.gain = 1.0
+
+    blocks = [Varied(lambda self, x: x * self.gain * self.setting.gain, types.SimpleNamespace(gain=1.0)) for _ in "abc"]
+    for block in blocks:
+        block.gain = 1.0
+    model = Switching(blocks)
+    fast = by_blocks(model, [torch.randn(length, 8) for length in (6, 6, 9, 9)], tolerance=1e9)
+    assert [blocks_run(fast, model, torch.randn(2, length, 8)) for length in (7, 4, 7)] == [3, 2, 3]
+    blocks[0].setting.unread = "a note"
+    fast(torch.randn(2, 7, 8))  # which looks into the change
+    assert blocks_run(fast, model, torch.randn(2, 7, 8)) == 3
