@@ -35,6 +35,7 @@ def entity(group, score):
         ("agreement", {"a": T([[1.0, 2]]), "b": T([[1.0, 2]])}, {"a": T([[1.0, 2]]), "b": T([[2.0, 1]])}, 0),
         ("agreement", {"a": T([[1.0, 2]]), "loss": T(1.0)}, {"a": T([[1.0, 2]]), "loss": T(2.0)}, 1),
         ("agreement", *({"a": T([[1.0, 2]]), "hidden_states": (T([[x, 2]]),)} for x in (1.0, 3.0)), 1),
+        ("agreement", *({"a": T([[1.0, 2]]), "inbox": T([[x, 2]])} for x in (1.0, 3.0)), 0),
         ("cosine", {"input": T([1.0, 0]), "out": T([1.0, 0])}, {"input": T([1.0, 0]), "out": T([0.0, 1])}, 0),
         ("psnr", *([[Image.fromarray(GREY), Image.fromarray(GREY + x)]] for x in (0, 5)), 20 * math.log10(255 / 5)),
         ("agreement", T([[5, 6, 7]]), T([[5, 6, 8]]), 0),

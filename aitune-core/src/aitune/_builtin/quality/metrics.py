@@ -15,8 +15,8 @@ from aitune._spec.tree import map_tensors
 
 # Identical pictures would make the mean infinite.
 _MAX_PSNR = 100.0
-# What a model returns beside its answer. A box is whole pixels, which are no label.
-_NO_LABELS = ("box", "hidden_states", "attentions", "past_key_values")
+# How the names end of what a model returns beside its answer.
+_NO_LABELS = ("hidden_states", "attentions", "past_key_values")
 _OWN_METRIC = "Return that from inference_function, or give metric a function of (reference, result)."
 
 
@@ -70,7 +70,7 @@ def _labels_in(value: Any) -> Iterator[Any]:
         yield from _labels_in(max(members.values(), key=lambda option: option["score"]))
     else:
         for name, member in members.items():
-            if not str(name).endswith(_NO_LABELS):
+            if name != "box" and not str(name).endswith(_NO_LABELS):  # a box is whole pixels, which are no label
                 yield from _labels_in(member)
 
 
