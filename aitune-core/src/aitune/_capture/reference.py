@@ -104,11 +104,12 @@ class Reference:
         """
         state, known = ModuleState(module), list(self.probes)
         children = [(getattr(part, CHILDREN), dict(getattr(part, CHILDREN).items())) for part in module.modules()]
-        largest = self._recorded[-1]
-        is_capped = bool(self._graph.axes) and is_heavy(self._eager, largest)
+        largest, max_volume = self._recorded[-1], math.inf
+        if self._graph.axes and time.monotonic() < deadline and is_heavy(self._eager, largest):
+            max_volume = sum(tensor.numel() for tensor in largest)
         for edge in self._edges():
             if time.monotonic() < deadline:
-                self._derive(largest, edge, sum(tensor.numel() for tensor in largest) if is_capped else math.inf)
+                self._derive(largest, edge, max_volume)
         replaced = [(table, old) for table, old in children if dict(table.items()) != old]
         if not replaced and (not state.written() or self._still_answers(next(p for p in known if p.recorded))):
             return False

@@ -136,30 +136,6 @@ def test_a_pipeline_that_offloads_from_a_gpu_runs_its_denoiser_eager(method, fea
     check_pipeline(pipe, generate, torch.randn(1, 4, 8), feature)
 
 
-@torch.no_grad()
-def test_groups_that_diffusers_keeps_on_disk_run_eager(tmp_path):
-    from diffusers.hooks import apply_group_offloading
-
-    model, x = stack(), torch.randn(2, 8)
-    expected = model(x)
-    apply_group_offloading(model, "cpu", num_blocks_per_group=1, offload_to_disk_path=str(tmp_path / "groups"))
-    fast = tuned(model, x, Snapshot())
-    torch.testing.assert_close(fast(x), expected)
-    assert "group offloading" in reasons(fast)
-
-
-@torch.no_grad()
-@pytest.mark.parametrize("tune", [by_blocks, lambda model, x: tuned(model, x, Snapshot())], ids=["blocks", "whole"])
-def test_offloading_that_starts_after_tuning_is_noticed(tmp_path, tune):
-    from accelerate import disk_offload
-
-    model, x = stack(), torch.randn(2, 8)
-    fast, expected = tune(model, x), model(x)
-    disk_offload(model.blocks[1], tmp_path / "offload", torch.device("cpu"))
-    torch.testing.assert_close(fast(x), expected)
-    assert ait.stats(fast)["tuned"] == 0 and model.blocks[1].up.weight.is_meta
-
-
 def to_disk_by_accelerate(model, folder):
     from accelerate import disk_offload
 
@@ -170,6 +146,26 @@ def to_disk_by_diffusers(model, folder):
     from diffusers.hooks import apply_group_offloading
 
     apply_group_offloading(model, "cpu", num_blocks_per_group=1, offload_to_disk_path=str(folder))
+
+
+@torch.no_grad()
+def test_groups_that_diffusers_keeps_on_disk_run_eager(tmp_path):
+    model, x = stack(), torch.randn(2, 8)
+    expected = model(x)
+    to_disk_by_diffusers(model, tmp_path / "groups")
+    fast = tuned(model, x, Snapshot())
+    torch.testing.assert_close(fast(x), expected)
+    assert "group offloading" in reasons(fast)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("tune", [by_blocks, lambda model, x: tuned(model, x, Snapshot())], ids=["blocks", "whole"])
+def test_offloading_that_starts_after_tuning_is_noticed(tmp_path, tune):
+    model, x = stack(), torch.randn(2, 8)
+    fast, expected = tune(model, x), model(x)
+    to_disk_by_accelerate(model, tmp_path / "offload")
+    torch.testing.assert_close(fast(x), expected)
+    assert ait.stats(fast)["tuned"] == 0 and model.blocks[1].up.weight.is_meta
 
 
 @torch.no_grad()

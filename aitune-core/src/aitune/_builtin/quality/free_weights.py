@@ -92,8 +92,8 @@ class WeightSearch:
         """A module whose results the score ignores would pass with any weights."""
         for module in outermost(find_modules(self._obj)):
             parts = set(module.modules())
-            own = [path for path, place in self._places.items() if place.module in parts]
-            if own and not self._is_seen([self._places[path].module for path in own]):
+            layers = [place.module for place in self._places.values() if place.module in parts]
+            if layers and not self._is_seen(layers):
                 self._places = {path: place for path, place in self._places.items() if place.module not in parts}
                 self.has_unseen = True
 
