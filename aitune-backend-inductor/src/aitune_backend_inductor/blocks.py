@@ -37,6 +37,8 @@ DEEP_REPEATS = 24
 _PRIORITY, _MIN_SECONDS = 90, 10
 # With less of the model compiled than this, the time is better spent on a whole build.
 _MIN_SHARE = 0.5
+# On a GPU, the norms and changes of layout around a group of blocks take a twentieth of a U-Net's time if left eager.
+_MAX_UNROLLED = 16
 _FUSABLE = {aten.gelu.default, aten.relu.default, aten.layer_norm.default, aten.rms_norm.default}
 
 
@@ -171,7 +173,8 @@ def _blockwise(target: Target, is_half: bool, min_share: float = _MIN_SHARE) -> 
     if target.device.type == "cpu":
         return Blockwise(BlockCompiler(), [OneDnnVariant()], min_share=min_share)
     first, *variants = _gpu_compilers(target) if target.device.type == "cuda" and is_half else [BlockCompiler()]
-    return Blockwise(first, [*map(PluginVariant, offered_rewrites(target.device)), *variants], min_share=min_share)
+    variants[:0] = map(PluginVariant, offered_rewrites(target.device))
+    return Blockwise(first, variants, min_share=min_share, max_unrolled=_MAX_UNROLLED)
 
 
 def _gpu_compilers(target: Target) -> list[BlockCompiler]:

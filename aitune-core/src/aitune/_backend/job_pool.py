@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import math
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -16,7 +17,7 @@ import psutil
 import torch
 
 from aitune._backend.job import Job, Outcome, run_job
-from aitune._base.host import make_room
+from aitune._base.host import make_room, release_memory
 from aitune._base.output import echo
 
 # A compiler holds the weights several times over, beside torch itself: a base, and a multiple of the job's inputs.
@@ -36,6 +37,15 @@ def capacity() -> int:
 def reserve() -> int:
     """How many more may run for later graphs. One long job would otherwise wait for a dozen short ones."""
     return 0 if os.environ.get("AITUNE_MAX_JOBS") else capacity() // 4
+
+
+_early_pool: contextvars.ContextVar[JobPool | None] = contextvars.ContextVar("early_pool", default=None)
+
+
+def start_early(jobs: Sequence[Job]) -> None:
+    """From inside a `compile_jobs` that has more to export: start these on idle cores. It must still return them."""
+    if pool := _early_pool.get():
+        pool.start_early(jobs)
 
 
 def _needs(job: Job) -> dict[str, int]:
@@ -60,6 +70,7 @@ class JobPool:
         self._extra_threads = ThreadPoolExecutor(reserve() or 1, "aitune-job")
         self._extras = 0
         self._cancelled: dict[Future[Outcome], threading.Event] = {}
+        self._early: list[tuple[Job, Future[Outcome]]] = []
         self._free: collections.Counter[str] = collections.Counter()
         self._running, self._changed = 0, threading.Condition()
 
@@ -75,16 +86,35 @@ class JobPool:
     def unfinished(self) -> int:
         return sum(not future.done() for future in self._cancelled)
 
+    @contextlib.contextmanager
+    def taking_early_jobs(self) -> Iterator[None]:
+        token = _early_pool.set(self)
+        try:
+            yield
+        finally:
+            _early_pool.reset(token)
+
+    def start_early(self, jobs: Sequence[Job]) -> None:
+        if jobs and not self._early:
+            release_memory(torch.device(jobs[0].device))
+        for job in jobs:
+            if self.unfinished < capacity():
+                self._early.append((job, self._submit(job, self._threads)))
+
     def start(self, job: Job, is_extra: bool = False) -> Future[Outcome]:
         """The first few extra ones do not queue behind the others."""
+        self._stack.enter_context(echo(job.log_file))  # here, where the console is not redirected to some log
+        if early := [future for started, future in self._early if started == job]:
+            return early[0]
         self._extras += is_extra
-        threads = self._extra_threads if is_extra and self._extras <= reserve() else self._threads
+        return self._submit(job, self._extra_threads if is_extra and self._extras <= reserve() else self._threads)
+
+    def _submit(self, job: Job, threads: ThreadPoolExecutor) -> Future[Outcome]:
         needs, cancelled = _needs(job), threading.Event()
         for device, needed in needs.items():
             make_room(torch.device(device), capacity() * needed)
         with self._changed:
             self._free.update({device: _free_bytes(device) for device in needs if device not in self._free})
-        self._stack.enter_context(echo(job.log_file))  # here, where the console is not redirected to some log
         future = threads.submit(self._run, job, needs, cancelled)
         self._cancelled[future] = cancelled
         return future

@@ -13,6 +13,8 @@ from aitune._spec.tensors import converted_copy, tensors_of
 
 HALF = (torch.float16, torch.bfloat16)
 
+# With tensors of this many values, the blocks of other sizes in torch's cache would double the peak.
+_LARGE = 1 << 27
 _DTYPE = torch.Tensor.dtype.__get__  # type: ignore[attr-defined]
 # What these say of a weight needs no copy of it.
 _METADATA = {
@@ -37,6 +39,8 @@ class _WideWeights(TorchFunctionMode):
             return torch.float32
         if func in _METADATA:
             return func(*args, **(kwargs or {}))
+        if args and isinstance(args[0], torch.Tensor) and args[0].is_cuda and args[0].numel() >= _LARGE:
+            torch.cuda.empty_cache()
         return func(*self._widen(args), **{name: self._widen(value) for name, value in (kwargs or {}).items()})
 
     def _widen(self, value: Any) -> Any:

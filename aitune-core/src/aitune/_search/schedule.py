@@ -98,7 +98,7 @@ def run_compile_jobs(search: Search, recipe: Recipe, rivals: Sequence[Recipe] | 
 
 
 def _start(pool: JobPool, search: Search, recipe: Recipe, is_extra: bool = False) -> _Started:
-    with inference(search.task.spec.autocast):
+    with inference(search.task.spec.autocast), pool.taking_early_jobs():
         return [(search, recipe, job, pool.start(job, is_extra)) for job in search.prepare(recipe)]
 
 

@@ -1,15 +1,18 @@
 """A candidate that builds alone goes first, and if it comes to nothing the others still have their turn."""
 
+import threading
+
 import pytest
 import torch
+from block_support import Block, Stack, Traced, notes
 
 import aitune
 import aitune.torch as ait
 from aitune._backend import job_pool
 from aitune._search import candidates, schedule
-from aitune.plugin import Candidate, Job, Precision, Transformed
+from aitune.plugin import Blockwise, Candidate, Job, Precision, Transformed
 from aitune.torch.tune_strategy import FastestStrategy
-from support import Clock, Costly, Paced, Snapshot, mlp, trials
+from support import Clock, Costly, Paced, Snapshot, mlp, trials, tuned
 
 
 class Compiled(Paced):
@@ -99,3 +102,29 @@ def test_those_that_hang_leave_the_others_half_of_the_time(search):
 @pytest.mark.slow
 def test_it_does_without_the_optional_jobs_that_fail_or_hang(search):
     assert search([1, ["ends", "fails", "hangs"], True], time_budget_s=6)[0][0] == "selected"
+
+
+def test_the_job_of_one_kind_runs_once_and_while_the_next_is_exported(register, monkeypatch):
+    monkeypatch.setenv("AITUNE_MAX_JOBS", "2")
+    started, ran, waits = threading.Event(), [], []
+
+    class Runner:
+        @aitune.hookimpl
+        def aitune_run_job(self, job, cancelled):
+            ran.append(job.folder)
+            started.set()
+            return True
+
+    class Waiting(Traced):
+        def compile_jobs(self, module, graph_spec, data, device, cache_dir):
+            waits.append(started.wait(10 if waits else 0))
+            return [Job("unused:unused", cache_dir, (), ())]
+
+    class Other(Block):
+        def forward(self, x):
+            return -super().forward(x)
+
+    register(Runner())
+    fast = tuned(Stack([Block(), Block(), Other(), Other()]), torch.randn(2, 8), Blockwise(Waiting()))
+    assert waits == [False, True] and len(set(ran)) == len(ran) == 2
+    assert notes(fast) == "4 blocks on 2 builds"

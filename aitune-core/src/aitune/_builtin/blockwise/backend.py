@@ -14,12 +14,12 @@ import torch
 
 from aitune._backend.backend import Backend, Requirements, Runner
 from aitune._backend.job import Job
-from aitune._backend.job_pool import run_jobs
+from aitune._backend.job_pool import run_jobs, start_early
 from aitune._backend.registry import load_backend, runner_of, save_backend
 from aitune._base.text import summary
 from aitune._builtin.blockwise.binding import Bindings, bound_copy
 from aitune._builtin.blockwise.build import KindBuild, KindCode
-from aitune._builtin.blockwise.find import find_blocks, structure_of, weight_share, with_exposed_blocks
+from aitune._builtin.blockwise.find import find_blocks, find_groups, structure_of, weight_share, with_exposed_blocks
 from aitune._builtin.blockwise.kinds import Kind, Survey, survey
 from aitune._builtin.blockwise.signature import Signer
 from aitune._builtin.blockwise.weights import weights_of
@@ -35,19 +35,25 @@ class Blockwise(Backend, FollowsChanges):
 
     Each of `variants` compiles every kind too, and replaces `backend` for the kinds on which it is faster.
     It declines a model whose compiled blocks would hold less than `min_share` of the weights, embeddings aside.
+    A repeated module with layers of its own around its blocks is compiled whole, up to `max_unrolled` such blocks.
     """
 
     backend_id = "aitune.blockwise"
     runs_module = False
     calls_forward = shares_weights = any_layout = True
 
-    def __init__(self, backend: Backend, variants: Sequence[Backend] = (), *, min_share: float = 0.0) -> None:
+    def __init__(
+        self, backend: Backend, variants: Sequence[Backend] = (), *, min_share: float = 0.0, max_unrolled: int = 0
+    ) -> None:
         for given in (backend, *variants):
             if not isinstance(given, Backend):
                 raise TypeError(f"Blockwise takes backends, such as TorchInductorAotBackend(), not {given!r}.")
         if not 0 <= min_share <= 1:
             raise ValueError(f"min_share must be from 0 to 1, not {min_share!r}.")
-        self.backend, self.variants, self.min_share = backend, list(variants), min_share
+        if not isinstance(max_unrolled, int) or max_unrolled < 0:
+            raise ValueError(f"max_unrolled must be a number of blocks, not {max_unrolled!r}.")
+        self.backend, self.variants = backend, list(variants)
+        self.min_share, self.max_unrolled = min_share, max_unrolled
         self._description = f"{backend.describe()} + block by block"
         self.ahead_of_time, self.guards_shapes = backend.ahead_of_time, backend.guards_shapes
         self._builds: list[KindBuild] | None = None
@@ -64,21 +70,42 @@ class Blockwise(Backend, FollowsChanges):
         if reason := self.backend.why_unavailable(device):
             raise BackendUnavailableError(reason)
         module = with_exposed_blocks(module)
-        found, builds, jobs = survey(module, graph_spec, data), [], []
-        self._require_enough(module, found, found.kinds)
-        for kind, samples in found.kinds.items():
-            build = KindBuild(kind, samples, kind.spec.input_spec.tensors[0].device)
+        groups, builds = set(find_groups(module, self.max_unrolled)), list[KindBuild]()
+        while True:
+            found = survey(module, graph_spec, data, groups)
+            builds = self._prepare(module, found, groups, cache_dir, builds)
+            if groups.isdisjoint(found.reasons):
+                break
+            groups -= found.reasons.keys()  # the blocks in them may still compile
+        self._require_enough(module, found, [build.kind for build in builds])
+        self._builds, self._survey = builds, Survey(reasons=found.reasons, uncalled=found.uncalled)
+        # One job of each kind comes before any variant, in case time runs out.
+        jobs = [build.jobs for build in builds]
+        return [*(job for own in jobs for job in own[:1]), *(job for own in jobs for job in own[1:])]
+
+    def _prepare(
+        self, module: torch.nn.Module, found: Survey, groups: set[str], cache_dir: Path, ready: list[KindBuild]
+    ) -> list[KindBuild]:
+        """Export each kind that is not `ready`, until a group fails. Groups take longest, so their jobs start first."""
+        if groups.isdisjoint(found.reasons):
+            self._require_enough(module, found, found.kinds)
+        builds: list[KindBuild] = []
+        for kind in sorted(found.kinds, key=lambda kind: (kind.blocks[0] not in groups, -_depth(module, kind))):
+            if not groups.isdisjoint(found.reasons):
+                return [*ready, *builds]
+            if same := [build for build in ready if build.kind.is_like(kind)]:
+                builds.append(same[0])
+                continue
+            build = KindBuild(kind, found.kinds[kind], kind.spec.input_spec.tensors[0].device)
             try:
-                jobs.append(build.prepare(module, [self.backend, *self.variants], cache_dir))
+                build.prepare(module, [self.backend, *self.variants], cache_dir)
             except Exception as error:
                 traceback.print_exc()
                 found.leave_eager(kind.blocks, summary(error))
             else:
                 builds.append(build)
-        self._require_enough(module, found, [build.kind for build in builds])
-        self._builds, self._survey = builds, Survey(reasons=found.reasons, uncalled=found.uncalled)
-        # One job of each kind comes before any variant, in case time runs out.
-        return [*(job for own in jobs for job in own[:1]), *(job for own in jobs for job in own[1:])]
+                start_early(build.jobs if kind.blocks[0] in groups else build.jobs[:1])
+        return builds
 
     def build(
         self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
@@ -178,6 +205,10 @@ class Blockwise(Backend, FollowsChanges):
 
     def host_requirements(self) -> Requirements:
         return next(iter(self._bindings)).backend.host_requirements()
+
+
+def _depth(module: torch.nn.Module, kind: Kind) -> int:
+    return sum(1 for _ in module.get_submodule(kind.blocks[0]).modules())
 
 
 def _load_code(saved: dict[str, Any], folder: Path, module: torch.nn.Module, device: torch.device) -> KindCode:

@@ -68,7 +68,7 @@ class KindBuild:
         graph = attrs.evolve(with_weights(spec, weights.tensors), origin=weakref.ref(weightless))
         return weightless, graph, [((*spec.tensors(sample), *weights.tensors), {}) for sample in self._samples]
 
-    def prepare(self, module: torch.nn.Module, backends: Sequence[Backend], cache_dir: Path) -> list[Job]:
+    def prepare(self, module: torch.nn.Module, backends: Sequence[Backend], cache_dir: Path) -> None:
         """Export it. The first backend's failure is raised, and another's costs only that variant."""
         weightless, graph, samples = self._call(module)
         shapes = sorted({shapes_of(graph.tensors(sample)) for sample in samples})
@@ -87,6 +87,9 @@ class KindBuild:
                     self._variants.append(_Variant(backend, folder, jobs))
         finally:
             forget_export(graph)
+
+    @property
+    def jobs(self) -> list[Job]:
         return [attrs.evolve(job, optional=True) for variant in self._variants for job in variant.jobs]
 
     def finish(self, module: torch.nn.Module, batch_size: int) -> KindCode:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -26,10 +26,11 @@ def with_exposed_blocks(module: torch.nn.Module) -> torch.nn.Module:
     return cast(torch.nn.Module, copy)
 
 
-def find_blocks(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+def find_blocks(module: torch.nn.Module, whole: Collection[str] = ()) -> dict[str, torch.nn.Module]:
     """By name, the modules of each class that is repeated somewhere, but for those that hold repeated ones.
 
-    A U-Net's stages give way to the blocks in them, and a block counts even where its width is one of a kind.
+    A U-Net's stages give way to the blocks in them, unless they are named in `whole`. A block counts even where its
+    width is one of a kind.
     """
     stacks = {id(part): _repeated(part, _FEWEST_LISTED) for part in module.modules() if isinstance(part, _LISTS)}
     classes = set().union(*stacks.values())
@@ -42,7 +43,9 @@ def find_blocks(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
         for name, child in _composite(parent.named_children()):
             path = f"{prefix}.{name}".lstrip(".")
             is_block = is_listed or _class_of(child) in classes
-            if not is_block or any(stacks.get(id(part)) for part in child.modules()):
+            if path in whole:
+                found.setdefault(id(child), (path, child))
+            elif not is_block or any(stacks.get(id(part)) for part in child.modules()):
                 visit(path, child, False)
             elif isinstance(child, _NEVER_CALLED):
                 visit(path, child, True)
@@ -51,6 +54,31 @@ def find_blocks(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
 
     visit("", module, False)
     return dict(found.values())
+
+
+def find_groups(module: torch.nn.Module, max_blocks: int) -> list[str]:
+    """The repeated modules that put layers of their own around a few blocks, as a U-Net's spatial transformers do.
+
+    Of each class, all or none: one of each structure must together hold at most `max_blocks` blocks.
+    """
+    blocks = find_blocks(module)
+    lists = [part for part in module.modules() if isinstance(part, _LISTS)]
+    classes = set[type]().union(*(_repeated(part, _FEWEST_LISTED) for part in lists)) - set(_NEVER_CALLED)
+    held: dict[type, dict[str, int]] = {}
+    for name, part in module.named_modules():
+        inner = [block for path, block in blocks.items() if path.startswith(f"{name}.")]
+        if inner and _class_of(part) in classes and _count_weights([part]) > _count_weights(inner):
+            held.setdefault(_class_of(part), {})[name] = len(inner)
+    groups: list[str] = []
+    for counts in held.values():
+        by_structure = {structure_of(module.get_submodule(name)): count for name, count in counts.items()}
+        if sum(by_structure.values()) <= max_blocks:
+            groups += counts
+    return groups
+
+
+def _count_weights(modules: Iterable[torch.nn.Module]) -> int:
+    return len({id(weight) for module in modules for weight in module.parameters()})
 
 
 def structure_of(module: torch.nn.Module) -> Hashable:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -38,6 +38,9 @@ class Kind:
     shapes: Shapes
     signature: str
 
+    def is_like(self, other: Kind) -> bool:
+        return (self.blocks, self.shapes, self.signature) == (other.blocks, other.shapes, other.signature)
+
 
 @attrs.define
 class Survey:
@@ -59,8 +62,8 @@ class _Group:
     names: list[str] = attrs.Factory(list)
 
 
-def survey(module: torch.nn.Module, graph: GraphSpec, data: Sequence[Sample]) -> Survey:
-    blocks, found = find_blocks(module), Survey()
+def survey(module: torch.nn.Module, graph: GraphSpec, data: Sequence[Sample], whole: Collection[str] = ()) -> Survey:
+    blocks, found = find_blocks(module, whole), Survey()
     groups = _record(module, blocks, graph, data, found) if blocks else []
     stateful = set(found.reasons)
     for group in _most_repeated(groups, lambda group: group.names, found):
