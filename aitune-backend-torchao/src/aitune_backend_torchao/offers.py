@@ -22,33 +22,36 @@ from aitune_backend_torchao.backend import WORTHWHILE_FEATURES, TorchAOBackend
 from aitune_backend_torchao.transform import Filter, Quantize, linear_layers
 
 _MIN_SECONDS = 30
+# The width of base-size encoders. Ahead of time, quantising an input is fused into the kernel that makes it.
+_FP8_FEATURES = 768
 
 
 def quantizations(target: Target) -> list[Quantization]:
     device = target.device
     if TorchAOBackend.why_unavailable(device):
         return []
-    layers = linear_layers(target.module, WORTHWHILE_FEATURES[device.type])
-    if not layers:
-        return []
     # Not autocast, which would have nothing to cast in a quantised layer.
     dtype = next((step.dtype for step in precisions(target) if type(step) is Precision), None)
+    inductor: Any = find_backend("aitune.inductor_aot")
 
-    def compiled(name: str, keep: tuple[str, ...]) -> Backend:
+    def compiled(name: str, layers: list[str], keep: tuple[str, ...]) -> Backend:
         return TorchAOBackend(
             quantization=name, filter_fn=_only(layers, keep), skip_sensitive_layers=False, dtype=dtype
         )
 
-    def ahead_of_time(keep: tuple[str, ...]) -> Backend:
+    def ahead_of_time(layers: list[str], keep: tuple[str, ...]) -> Backend:
         quantize = Quantize("fp8dq", _only(layers, keep), skip_sensitive_layers=False, exportable=True)
         steps = [Precision(dtype), quantize] if dtype else [quantize]
         return CudaGraphs(Transformed(inductor(freezing=True, rewrites=True), steps), required=False)
 
-    offers = [Quantization(functools.partial(compiled, "int8dq"), "int8", "row", 60, _MIN_SECONDS)]
-    if schemes.has_fp8(device):
-        inductor: Any = find_backend("aitune.inductor_aot")
-        is_exported = inductor and not inductor.why_unavailable(device)
-        make = ahead_of_time if is_exported else functools.partial(compiled, "fp8dq")
+    offers = []
+    if layers := linear_layers(target.module, WORTHWHILE_FEATURES[device.type]):
+        offers.append(Quantization(functools.partial(compiled, "int8dq", layers), "int8", "row", 60, _MIN_SECONDS))
+    make = functools.partial(compiled, "fp8dq", layers)
+    if inductor and not inductor.why_unavailable(device):
+        layers = linear_layers(target.module, _FP8_FEATURES)
+        make = functools.partial(ahead_of_time, layers)
+    if layers and schemes.has_fp8(device):
         # Only bf16 weights get a scale for each row.
         by_row = (dtype or target.module.get_submodule(layers[0]).weight.dtype) == torch.bfloat16
         offers.append(Quantization(make, "fp8", "row" if by_row else "tensor", 70, _MIN_SECONDS))

@@ -6,8 +6,11 @@ import torch
 
 KINDS = ("int8", "fp8", "int4")
 _LARGEST = {"int8": 127, "fp8": 448, "int4": 7}
+_STORED = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "int4": torch.uint8}
 _GROUPS = (128, 64, 32)
 _LEAST_SCALE = 2.0**-24  # of fp16
+# Values at a time. A result that settled in the place of a whole layer in fp32 would hold all of that memory.
+_PIECE = 1 << 22
 
 torch.library.define("aitune_kernels::dequantize", "(Tensor data, Tensor scales) -> Tensor")
 DEQUANTIZE = torch.ops.aitune_kernels.dequantize.default
@@ -16,19 +19,25 @@ DEQUANTIZE = torch.ops.aitune_kernels.dequantize.default
 def quantize(weight: torch.Tensor, kind: str) -> tuple[torch.Tensor, torch.Tensor]:
     """The data, and scales in the weight's dtype. Rows that do not split into groups get int8 in place of int4."""
     rows, features = weight.shape
-    group = next((size for size in _GROUPS if features % size == 0), None)
+    group = next((size for size in _GROUPS if features % size == 0), None) if kind == "int4" else None
     if kind == "int4" and group is None:
         kind = "int8"
-    values = weight.detach().float().reshape(rows, -1, group if group and kind == "int4" else features)
-    largest = _LARGEST[kind]
+    data = weight.new_empty((rows, features // 2 if group else features), dtype=_STORED[kind])
+    scales, step = weight.new_empty((rows, features // (group or features))), max(1, _PIECE // features)
+    for start in range(0, 0 if weight.is_meta else rows, step):
+        piece = slice(start, start + step)
+        data[piece], scales[piece] = _quantize_rows(weight[piece].detach(), kind, group or features)
+    return data, scales
+
+
+def _quantize_rows(weight: torch.Tensor, kind: str, group: int) -> tuple[torch.Tensor, torch.Tensor]:
+    values, largest = weight.float().reshape(len(weight), -1, group), _LARGEST[kind]
     scales = (values.abs().amax(-1, keepdim=True) / largest).clamp(min=_LEAST_SCALE).to(weight.dtype)
-    values, scales = (values / scales).clamp_(-largest, largest).reshape(rows, features), scales[..., 0].contiguous()
-    if kind == "fp8":
-        return values.to(torch.float8_e4m3fn).contiguous(), scales
-    if kind == "int8":
-        return values.round_().to(torch.int8).contiguous(), scales
+    values = (values / scales).clamp_(-largest, largest).flatten(1)
+    if kind != "int4":
+        return (values if kind == "fp8" else values.round_()).to(_STORED[kind]), scales[..., 0]
     nibbles = (values.round_() + 8).to(torch.uint8)
-    return (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).contiguous(), scales
+    return nibbles[:, 0::2] | nibbles[:, 1::2] << 4, scales[..., 0]
 
 
 def dequantize(data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
@@ -41,5 +50,4 @@ def dequantize(data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
 def _dequantize(data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     if data.dtype == torch.uint8:
         data = torch.stack([data & 15, data >> 4], -1).to(torch.int8) - 8
-    values = data.float().reshape(*scales.shape, -1) * scales[..., None]
-    return values.flatten(1).to(scales.dtype)
+    return (data.to(scales.dtype).reshape(*scales.shape, -1) * scales[..., None]).flatten(1)

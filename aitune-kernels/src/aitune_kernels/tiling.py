@@ -16,6 +16,7 @@ from aitune_kernels.timing import copies_needed, milliseconds
 _GEMV_BLOCKS = [(4, 4), (1, 4), (1, 8), (2, 8)]
 _GEMV_TRANSPOSED_BLOCKS = [(16, 8), (8, 8), (32, 8)]  # here it is a block's columns that lie side by side
 _GEMV_QUANTIZED_BLOCKS = [(4, 4), (2, 4), (8, 4), (8, 8), (16, 8)]  # a row is fewer bytes, so more columns share x
+_GEMV_PACKED_BLOCKS = [(8, 4), (4, 4), (8, 2), (4, 2), (16, 4), (4, 8)]
 _VALUES_PER_THREAD = 64
 # For more: the rows from which a tile serves, the rows at which it is timed, and (block_m, _n, _k, warps, stages).
 # The last of each list fits the shared memory of any GPU.
@@ -90,16 +91,23 @@ def linear_tiles(problem: LinearProblem) -> list[int]:
 def _linear_candidates(problem: LinearProblem) -> list[tuple[int, list[linear.Tile]]]:
     """For each range of rows, the rows at which to time it and the tiles to try."""
     whole = max(16, triton.next_power_of_2(problem.features))  # `tl.dot` takes no less
-    single = []
-    usual = _GEMV_QUANTIZED_BLOCKS if problem.groups else _GEMV_BLOCKS
-    for block_n, warps in _GEMV_TRANSPOSED_BLOCKS if problem.transposed else usual:
-        block_k = min(whole, 32 * warps * _VALUES_PER_THREAD // block_n)
-        single.append(linear.Tile(1, 1, block_n, block_k, warps, 1))
-    ranges = [(1, single)]
+    ranges = [(1, _one_row_candidates(problem, whole))]
     longest = _FP32_BLOCK_LENGTH if problem.dtype == torch.float32 else whole
     for least, rows, blocks in _GEMM_BLOCKS:
         ranges.append((rows, [linear.Tile(least, m, n, min(k, longest), *rest) for m, n, k, *rest in blocks]))
     return ranges
+
+
+def _one_row_candidates(problem: LinearProblem, whole: int) -> list[linear.Tile]:
+    if bits := linear.packed_bits(problem.stored, problem.features):
+        per_warp = 32 * linear.CHUNK_BITS // bits
+        blocks = dict.fromkeys((n, min(warps, triton.cdiv(whole, per_warp))) for n, warps in _GEMV_PACKED_BLOCKS)
+        return [linear.Tile(1, 1, n, warps * per_warp, warps, 1) for n, warps in blocks]
+    usual = _GEMV_QUANTIZED_BLOCKS if problem.groups else _GEMV_BLOCKS
+    return [
+        linear.Tile(1, 1, n, min(whole, 32 * warps * _VALUES_PER_THREAD // n), warps, 1)
+        for n, warps in (_GEMV_TRANSPOSED_BLOCKS if problem.transposed else usual)
+    ]
 
 
 @functools.cache

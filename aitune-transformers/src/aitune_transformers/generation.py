@@ -23,7 +23,14 @@ from aitune_transformers.decoder import PROMPT_STEP, Decoder, Layout, enlarged, 
 from aitune_transformers.loop import Memory, Sequences, decode
 from aitune_transformers.pipelines import ModelAdapter
 from aitune_transformers.prefill import prefill
-from aitune_transformers.prefill_pass import PREFILL, PrefillPass, inputs_of, is_long_text, record_passes, run_pass
+from aitune_transformers.prefill_pass import (
+    PREFILL,
+    PrefillPass,
+    inputs_of,
+    is_worth_compiling,
+    record_passes,
+    run_pass,
+)
 from aitune_transformers.request import Request, with_rows
 from aitune_transformers.runner import ModelRunner
 from aitune_transformers.sampler import SAMPLER, Sampler, record_draw
@@ -139,7 +146,7 @@ class GenerationAdapter(ModelAdapter):
 
     def _record_helpers(self, step: Any, request: Request) -> None:
         """Only those that such a call would gain from."""
-        passes = step.helper(PREFILL) if is_long_text(request) else None
+        passes = step.helper(PREFILL) if is_worth_compiling(request) else None
         draws = step.helper(SAMPLER) if request.config.do_sample and not request.has_beams else None
         if not (passes or draws):
             return

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache
 
-from aitune.plugin import TunedStep
+from aitune.plugin import QuantizedLayer, TunedStep
 from aitune_transformers.cache_layers import GrowingLayer
 from aitune_transformers.layers import PromptLayer, made_pure
 from aitune_transformers.prefill import Prefilled
@@ -61,8 +61,10 @@ def is_plain_text(request: Request) -> bool:
     return not has_more and request.positions is not None and request.arguments.get("logits_to_keep") == 1
 
 
-def is_long_text(request: Request) -> bool:
-    return is_plain_text(request) and request.input_ids.numel() >= _MIN_TOKENS
+def is_worth_compiling(request: Request) -> bool:
+    """In eager, a pass of any length takes ten steps' time to widen quantised weights."""
+    is_long = request.input_ids.numel() >= _MIN_TOKENS
+    return is_plain_text(request) and (is_long or QuantizedLayer.is_in(request.model))
 
 
 def inputs_of(request: Request, start: int = 0, end: int | None = None, past: Inputs | None = None) -> Inputs:

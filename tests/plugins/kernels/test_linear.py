@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 from aitune_kernels.formats import dequantize, quantize
 from aitune_kernels.ops.linear import Tile, linear
 
-TILES = [*Tile(1, 1, 8, 32, 4, 1), *Tile(2, 16, 16, 32, 4, 2), *Tile(17, 32, 32, 16, 4, 2)]
+TILES = [*Tile(1, 1, 8, 32, 4, 1), *Tile(2, 16, 16, 32, 4, 2), *Tile(17, 32, 32, 64, 4, 2)]
 FEATURES = 70
 ACTIVATIONS = {
     "none": lambda y: y,
@@ -85,7 +85,7 @@ def test_half_precision_does_not_overflow_before_the_norm(rows, random):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 3, 17])
-@pytest.mark.parametrize(("kind", "features"), [("int8", 70), ("fp8", 70), ("int4", 96), ("int4", 256)])
+@pytest.mark.parametrize(("kind", "features"), [("int8", 70), ("int8", 80), ("fp8", 70), ("int4", 96), ("int4", 256)])
 def test_quantised_weights_alone_and_under_a_gate(kind, features, rows, random):
     x, gain, biases = random(rows, features), random(features) / 4, random(2, 21)
     data, scales = zip(*(quantize(random(21, features) * random(21, 1), kind) for _ in biases), strict=True)
@@ -94,6 +94,26 @@ def test_quantised_weights_alone_and_under_a_gate(kind, features, rows, random):
     options = {"norm": "rms", "scales": list(scales)}
     assert_close(run(x, data, biases, gain, **options), [gate, up])
     assert_close(run(x, data, biases, gain, activation="silu", gated=True, **options), [functional.silu(gate) * up])
+
+
+@pytest.mark.parametrize("kind", ["int8", "fp8", "int4"])
+def test_a_large_weight_is_quantised_like_its_rows(kind):
+    weight = torch.randn(1030, 4096)
+    assert torch.equal(dequantize(*quantize(weight, kind))[1020:], dequantize(*quantize(weight[1020:], kind)))
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize("size", [1e-9, 1, 1e15])
+def test_weights_that_are_read_as_words_take_a_row_of_any_size(kind, size, random):
+    x, (data, scales) = size * random(1, 128), quantize(random(9, 128), kind)
+    assert_close(run(x, [data], scales=[scales])[0] / size, x @ dequantize(data, scales).T / size)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_weights_that_are_read_as_words_follow_a_layer_norm(kind, random):
+    x, (gain, shift), (data, scales) = random(1, 96) + 3, random(2, 96), quantize(random(9, 96), kind)
+    expected = functional.layer_norm(x, [96], gain, shift, 0.1) @ dequantize(data, scales).T
+    assert_close(run(x, [data], [], gain, shift, norm="layer", scales=[scales]), [expected])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

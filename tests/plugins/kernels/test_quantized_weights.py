@@ -44,10 +44,10 @@ def test_the_matmul_kernels_compile_for_a_gpu_in_every_format():
 
         sizes = dict(K=512, N0=100, N1=0, N2=0, TRANSPOSED=False, ACTIVATION="silu", BLOCK_K=128)
         one_row = dict(NORM="rms", EPS=1e-5, WHOLE_K=512, BLOCK_N=4)
-        for stored, group in [("bf16", 0), ("i8", 0), ("fp8e4nv", 0), ("u8", 64)]:
+        for stored, bits, group in [("bf16", 0, 0), ("i8", 0, 0), ("i8", 8, 0), ("fp8e4nv", 0, 0), ("u8", 4, 128)]:
             types = dict.fromkeys(["x", "gain", "y0", *["s0", "s_up"] * (stored != "bf16")], "*bf16")
             types |= {"w0": f"*{stored}", "w_up": f"*{stored}", "row_count": "i32"}
-            for kernel, more in [(gemv_kernel, one_row), (gemm_kernel, dict(BLOCK_M=16, BLOCK_N=64))]:
+            for kernel, more in [(gemv_kernel, one_row | {"BITS": bits}), (gemm_kernel, dict(BLOCK_M=16, BLOCK_N=64))]:
                 signature = {name: types.get(name, "constexpr") for name in kernel.arg_names}
                 constants = {name: None for name in signature if name not in types} | sizes | more | {"GROUP": group}
                 assert triton.compile(ASTSource(kernel, signature, constants), GPUTarget("cuda", 90, 32)).asm["cubin"]

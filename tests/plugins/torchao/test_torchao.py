@@ -218,8 +218,11 @@ def test_what_it_offers_for_a_quality_budget_leaves_the_named_layers_out():
 
 @pytest.mark.gpu
 @pytest.mark.slow
-def test_a_quality_budget_on_a_gpu_gets_fp8_or_int8():
-    model, x = layers(1024).cuda().bfloat16(), torch.randn(64, 16, 1024, device="cuda").bfloat16()
+@pytest.mark.parametrize("width", [768, 1024])
+def test_a_quality_budget_on_a_gpu_gets_fp8_or_int8(width):
+    if width < 1024 and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with fp8")
+    model, x = layers(width).cuda().bfloat16(), torch.randn(64, 16, width, device="cuda").bfloat16()
     with quantizations_of("aitune_backend_torchao"):
         fast, quality = within(ait.Quality("cosine", 0.99), model, x, batch_sizes=[8])
     assert quality.is_lossy and "8dq" in quality.candidate

@@ -12,6 +12,7 @@ from aitune._search.config import SearchConfig
 from aitune._search.driver import Driver
 from aitune.plugin import Blockwise
 from aitune.torch.backend import TorchEagerBackend
+from aitune_kernels.layers import Int8Linear
 from aitune_transformers.prefill_pass import PrefillPass
 from support import Snapshot, forced, served
 
@@ -64,6 +65,16 @@ def test_it_serves_any_length_padding_and_a_later_turn_also_after_a_load(name, t
         for length in (100, 120, 140):
             runs = layers_run(target, model, {key: value[:, :length] for key, value in turns.items()})
         assert runs == 2
+
+
+@pytest.mark.parametrize("length", [2, 20])
+def test_quantised_weights_get_it_for_short_prompts_too_with_their_head(length, tune):
+    model = build("llama")
+    model.lm_head = Int8Linear.convert(model.lm_head)
+    fast = tune(model, length)
+    ait.save(fast, "short.ait")
+    for target in (fast, ait.load(model, "short.ait")):
+        assert layers_run(target, model, prompts(model, length, length)) == 3
 
 
 def test_short_prompts_and_a_named_strategy_tune_no_prefill(tune):

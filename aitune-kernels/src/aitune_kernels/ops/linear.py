@@ -12,8 +12,10 @@ import triton
 import triton.language as tl
 
 from aitune_kernels.ops.launch import ceil_div, contiguous, launchable, one_if_at_least
+from aitune_kernels.ops.one_row import load_matrix, packed_sums, plain_sums
 
 MAX_WEIGHTS = 3  # for Q, K and V
+CHUNK_BITS = 128  # that a thread reads at once
 
 
 class Tile(NamedTuple):
@@ -51,31 +53,23 @@ def _locate(block, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, BLOCK_N
 
 
 @triton.jit
-def _load_matrix(weight, columns, ks, width, K: tl.constexpr, TRANSPOSED: tl.constexpr):
-    """[column, k]. Each value is read once, so it should not push the activations out of the cache."""
-    offsets = ks[None, :] * width + columns[:, None] if TRANSPOSED else columns[:, None] * K + ks[None, :]
-    inside = (columns[:, None] < width) & (ks[None, :] < K)
-    return tl.load(weight + offsets, mask=inside, other=0.0, eviction_policy="evict_first")
-
-
-@triton.jit
-def _load_weights(
-    weight, scales, columns, start, width,
-    K: tl.constexpr, TRANSPOSED: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+def _add_block(
+    y, block, weight, scales, columns, start, width,
+    K: tl.constexpr, TRANSPOSED: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """[column, k]. With a `GROUP`, each byte holds two values, and they come back scaled."""
+    """`y` plus the weights times `block`, which is [row, k]. With a `GROUP`, it lies within one group."""
     if GROUP == 0:
-        values = _load_matrix(weight, columns, start + tl.arange(0, BLOCK_K), width, K, TRANSPOSED)
+        weights = load_matrix(weight, columns, start + tl.arange(0, BLOCK_K), width, K, TRANSPOSED)
+        y = tl.dot(weights.to(block.dtype), block.T, y, input_precision="ieee")
     else:
-        pairs = _load_matrix(weight, columns, start // 2 + tl.arange(0, BLOCK_K // 2), width, K // 2, False)
-        values = tl.interleave(pairs & 15, pairs >> 4).to(tl.float32) - 8
-        span: tl.constexpr = min(GROUP, BLOCK_K)
-        factors = _load_matrix(
-            scales, columns, start // GROUP + tl.arange(0, BLOCK_K // span), width, K // GROUP, False
-        )
-        values = tl.reshape(values, (BLOCK_N, BLOCK_K // span, span)) * factors.to(tl.float32)[:, :, None]
-        values = tl.reshape(values, (BLOCK_N, BLOCK_K))
-    return values
+        # A product for each half of the bytes: interleaved weights would pass through shared memory once more.
+        pairs = load_matrix(weight, columns, start // 2 + tl.arange(0, BLOCK_K // 2), width, K // 2, False)
+        factors = load_matrix(scales, columns, start // GROUP + tl.arange(0, 1), width, K // GROUP, False)
+        even, odd = tl.split(tl.reshape(block, (block.shape[0], BLOCK_K // 2, 2)))
+        part = tl.dot(((pairs & 15).to(tl.int8) - 8).to(block.dtype), even.T, input_precision="ieee")
+        part = tl.dot(((pairs >> 4).to(tl.int8) - 8).to(block.dtype), odd.T, part, input_precision="ieee")
+        y += part * factors
+    return y
 
 
 @triton.jit
@@ -133,47 +127,34 @@ def gemv_kernel(
     x, gain, shift, w0, w1, w2, w_up, s0, s1, s2, s_up, b0, b1, b2, b_up, residual, y0, y1, y2,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, TRANSPOSED: tl.constexpr,
     GROUP: tl.constexpr, ACTIVATION: tl.constexpr, NORM: tl.constexpr, EPS: tl.constexpr, WHOLE_K: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BITS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     part, columns, width = _locate(tl.program_id(0), N0, N1, N2, BLOCK_N)
     weight, scales = _pick(part, w0, w1, w2), w0  # any pointer stands for no scales
     if s0 is not None:
         scales = _pick(part, s0, s1, s2)
+    mean, scale = 0.0, 1.0
     if NORM == "layer":
         mean, scale = _moments(x, K, NORM, EPS, WHOLE_K)
-    sums = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
-    up_sums = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
-    squares = tl.zeros((1, BLOCK_K), tl.float32)
-    for start in range(0, K, BLOCK_K):
-        ks = start + tl.arange(0, BLOCK_K)
-        weights = _load_weights(weight, scales, columns, start, width, K, TRANSPOSED, GROUP, BLOCK_N, BLOCK_K)
-        if w_up is not None:
-            up_weights = _load_weights(w_up, s_up, columns, start, width, K, TRANSPOSED, GROUP, BLOCK_N, BLOCK_K)
-        inside = ks[None, :] < K
-        row = tl.load(x + ks[None, :], mask=inside, other=0.0).to(tl.float32)
-        if NORM == "layer":
-            row = (row - mean) * scale
-        if NORM == "rms":
-            squares += row * row
-        if gain is not None:
-            row *= tl.load(gain + ks[None, :], mask=inside, other=0.0).to(tl.float32)
-        if shift is not None:
-            row += tl.load(shift + ks[None, :], mask=inside, other=0.0).to(tl.float32)
-        sums += weights.to(tl.float32) * row
-        if w_up is not None:
-            up_sums += up_weights.to(tl.float32) * row
+    if BITS:
+        y, up, squares = packed_sums(
+            x, gain, shift, mean, scale, weight, w_up, scales, s_up, columns, width,
+            K, BITS, GROUP, NORM, BLOCK_N, BLOCK_K,
+        )  # fmt: skip
+    else:
+        y, up, squares = plain_sums(
+            x, gain, shift, mean, scale, weight, w_up, columns, width, K, TRANSPOSED, NORM, BLOCK_N, BLOCK_K
+        )
     # An RMS norm is one factor, applied last so that reading the weights does not wait for it.
-    factor = 1.0
     if NORM == "rms":
-        factor = tl.rsqrt(tl.sum(squares, 1) / K + EPS)
-    y, wanted = tl.sum(sums, 1) * factor, columns < width
+        factor = tl.rsqrt(squares / K + EPS)
+        y, up = y * factor, up * factor
     if s0 is not None and GROUP == 0:
         y *= _load_vector(scales, columns, width)
     if b0 is not None:
         y += _load_bias(part, b0, b1, b2, columns, width)
     y = _activate(y, ACTIVATION)
     if w_up is not None:
-        up = tl.sum(up_sums, 1) * factor
         if s_up is not None and GROUP == 0:
             up *= _load_vector(s_up, columns, width)
         if b_up is not None:
@@ -181,7 +162,7 @@ def gemv_kernel(
         y *= up
     if residual is not None:
         y += _load_vector(residual, columns, width)
-    tl.store(_pick(part, y0, y1, y2) + columns, y, mask=wanted)
+    tl.store(_pick(part, y0, y1, y2) + columns, y, mask=columns < width)
 
 
 @triton.jit
@@ -202,13 +183,11 @@ def gemm_kernel(
     up = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for start in range(0, K, BLOCK_K):
         ks = start + tl.arange(0, BLOCK_K)
-        inside = (rows[None, :] < row_count) & (ks[:, None] < K)
-        block = tl.load(x + rows[None, :] * K + ks[:, None], mask=inside, other=0.0)
-        weights = _load_weights(weight, scales, columns, start, width, K, TRANSPOSED, GROUP, BLOCK_N, BLOCK_K)
-        y = tl.dot(weights.to(block.dtype), block, y, input_precision="ieee")
+        inside = (rows[:, None] < row_count) & (ks[None, :] < K)
+        block = tl.load(x + rows[:, None] * K + ks[None, :], mask=inside, other=0.0)
+        y = _add_block(y, block, weight, scales, columns, start, width, K, TRANSPOSED, GROUP, BLOCK_K)
         if w_up is not None:
-            up_weights = _load_weights(w_up, s_up, columns, start, width, K, TRANSPOSED, GROUP, BLOCK_N, BLOCK_K)
-            up = tl.dot(up_weights.to(block.dtype), block, up, input_precision="ieee")
+            up = _add_block(up, block, w_up, s_up, columns, start, width, K, TRANSPOSED, GROUP, BLOCK_K)
     if s0 is not None and GROUP == 0:
         y *= _load_vector(scales, columns, width)[:, None]
     if b0 is not None:
@@ -229,6 +208,12 @@ def gemm_kernel(
 
 def values_per_element(dtype: torch.dtype) -> int:
     return 2 if dtype == torch.uint8 else 1
+
+
+def packed_bits(dtype: torch.dtype, features: int) -> int:
+    """Of each weight, if one row's kernel reads them as words; otherwise 0."""
+    bits = {torch.uint8: 4, torch.int8: 8}.get(dtype, 0)
+    return 0 if bits * features % CHUNK_BITS else bits
 
 
 def _padded(values: Sequence[Any], filler: Any = None) -> list[Any]:
@@ -288,10 +273,12 @@ def linear(
         programs = sum(ceil_div(width, tile.block_n) for width in widths) * (reached[index] - reached[index + 1])
         if isinstance(programs, int) and not programs:
             continue
-        blocks, settings = (tile.block_n, tile.block_k), {"num_warps": tile.warps, "num_stages": tile.stages}
+        settings = {"num_warps": tile.warps, "num_stages": tile.stages}
         if tile.block_m == 1:
+            blocks = packed_bits(weights[0].dtype, features), tile.block_n, tile.block_k
             launchable(gemv_kernel)[(programs,)](x, gain, shift, *operands, *layout, *normalising, *blocks, **settings)
         else:
             grid = (programs * ceil_div(rows, tile.block_m),)
-            launchable(gemm_kernel)[grid](normed, *operands, rows, *layout, tile.block_m, *blocks, **settings)
+            blocks = tile.block_m, tile.block_n, min(tile.block_k, group or tile.block_k)
+            launchable(gemm_kernel)[grid](normed, *operands, rows, *layout, *blocks, **settings)
     return results

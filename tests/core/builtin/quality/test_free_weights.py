@@ -47,6 +47,17 @@ def test_the_smallest_weights_that_hold_the_budget_replace_the_models_own(at_lea
     assert [weight() for weight in old] == [None] * 4
 
 
+@pytest.mark.gpu
+def test_the_gpu_gets_the_memory_back():
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    model = nn.Sequential(*(nn.Linear(8192, 8192, device="cuda", dtype=torch.bfloat16) for _ in range(8)))
+    full = torch.cuda.memory_reserved() - before
+    within(freeing(0.8), model, torch.randn(200, 8192, device="cuda").bfloat16())
+    assert list(formats(model).values()) == ["int4"] * 8
+    assert torch.cuda.memory_reserved() - before < 0.6 * full
+
+
 class Outliers(nn.Module):
     """Each block's `fragile` layer has one huge weight in each row, which int4 rounds the others away for."""
 
@@ -153,7 +164,7 @@ def test_a_language_model_decodes_block_by_block_on_its_quantised_weights(device
         quality=ait.Quality("agreement", 0.6, free_weights=True),
         batch_sizes=[4],
     )
-    assert "blocks on 1 build" in str(ait.get_report(fast)) and len(formats(model)) >= 14
+    assert "3 blocks on 2 builds" in str(ait.get_report(fast)) and "lm_head" in formats(model)
     ait.save(fast, "m.ait")
     for tuned in (fast, ait.load(build("llama", device), "m.ait")):
         answers = tuned.generate(ids[48:], **options)

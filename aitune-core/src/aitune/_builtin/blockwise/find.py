@@ -8,13 +8,16 @@ from typing import Any, cast
 
 import torch
 
+from aitune._backend.quantized_layer import QuantizedLayer
 from aitune._backend.trace_copy import copy_for_tracing
+from aitune._spec.tensors import weight_bytes
 
 _LISTS = (torch.nn.ModuleList, torch.nn.Sequential)
 _NEVER_CALLED = (torch.nn.ModuleList, torch.nn.ModuleDict)
 _TABLES = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 # Outside a list, two or three modules alike are more often the parts of one block, such as its attentions.
 _FEWEST_LISTED, _FEWEST_NAMED = 2, 4
+_LARGE_SHARE = 0.01
 
 
 def with_exposed_blocks(module: torch.nn.Module) -> torch.nn.Module:
@@ -53,7 +56,18 @@ def find_blocks(module: torch.nn.Module, whole: Collection[str] = ()) -> dict[st
                 found.setdefault(id(child), (path, child))
 
     visit("", module, False)
+    for name, layer in _large_quantized(module, [block for _, block in found.values()]):
+        found[id(layer)] = name, layer
     return dict(found.values())
+
+
+def _large_quantized(module: torch.nn.Module, blocks: list[torch.nn.Module]) -> list[tuple[str, torch.nn.Module]]:
+    """Such as a language model's head. In eager, widening its weights takes as long as all the blocks."""
+    parts = [(name, part) for name, part in module.named_modules() if name and isinstance(part, QuantizedLayer)]
+    if not (parts and blocks):
+        return []
+    inside, least = {part for block in blocks for part in block.modules()}, _LARGE_SHARE * weight_bytes(module)
+    return [(name, part) for name, part in parts if part not in inside and weight_bytes(part) > least]
 
 
 def find_groups(module: torch.nn.Module, max_blocks: int) -> list[str]:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from aitune._backend.quantized_layer import QuantizedLayer
+from aitune._base.host import device_of, release_memory
 from aitune._base.plugins import offered
 from aitune._base.text import summary
 from aitune._base.torch_private import has_hooks
@@ -139,7 +140,13 @@ class WeightSearch:
             by_role[_role(path)].append(error)
         return sorted(by_role, key=lambda role: -statistics.fmean(by_role[role]))
 
+    @property
+    def devices(self) -> set[torch.device]:
+        return {device for place in self._places.values() if (device := device_of(place.module))}
+
     def _converted(self, formats: dict[str, Format]) -> Layers:
+        for device in self.devices:  # or each new weight could hold a far larger block of torch's cache
+            release_memory(device)
         with torch.inference_mode(False), torch.no_grad():
             return {path: cls.convert(self._places[path].module) for path, cls in formats.items()}
 

@@ -16,6 +16,7 @@ import torch
 
 from aitune._backend.quantized_layer import QuantizedLayer
 from aitune._base.events import phase
+from aitune._base.host import release_memory
 from aitune._base.intercept import identity, within
 from aitune._base.plugins import offered
 from aitune._base.text import printable
@@ -116,7 +117,9 @@ class QualityTuning:
             self._weights.undo()
             raise
         finally:
-            self._weights = None
+            devices, self._weights = self._weights.devices, None
+            for device in devices:
+                release_memory(device)
 
     def _prepare(self, judge: Judge, size: int, device: torch.device | None, speedup: float = 1.0) -> None:
         now, share = time.monotonic(), min(_REFERENCE_SHARE, _SCORING_SHARE * max(1.0, speedup))
