@@ -77,7 +77,7 @@ def _measure(pipe: DDIMPipeline, psnr: float, batch: int, **options: Any) -> dic
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.step_reuse", description=__doc__)
     parser.add_argument("--dit", action="store_true", help="train a DiT and tune it to 30 dB, in place of the DDPM")
-    parser.add_argument("--training-steps", type=int, default=2000)
+    parser.add_argument("--training-steps", type=int, default=1000)
     parser.add_argument("--tiny", action="store_true", help="a DiT that is small enough for a CPU")
     parser.add_argument("--time-budget-s", type=float, help="under the quality budget, in place of the default")
     parser.add_argument("--results", type=Path, default=RESULTS)

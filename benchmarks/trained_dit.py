@@ -25,8 +25,9 @@ class ShapePipeline(diffusers.DiffusionPipeline):
         pictures = torch.stack([torch.randn(3, SIDE, SIDE, generator=one) for one in generators]).to(self.device)
         labels = torch.tensor([one.initial_seed() % SHAPES for one in generators], device=self.device)
         self.scheduler.set_timesteps(num_inference_steps)
+        dtype = self.transformer.dtype  # once, since diffusers walks the model for it
         for step, on_device in zip(self.scheduler.timesteps, self.scheduler.timesteps.to(self.device), strict=True):
-            given = pictures.to(self.transformer.dtype)
+            given = pictures.to(dtype)
             guess = self.transformer(given, timestep=on_device.repeat(count), class_labels=labels).sample
             pictures = self.scheduler.step(guess.float(), step, pictures).prev_sample
         return diffusers.ImagePipelineOutput((pictures / 2 + 0.5).clamp(0, 1).permute(0, 2, 3, 1).cpu().numpy())

@@ -19,7 +19,7 @@ def is_plain_linear(layer: nn.Module) -> TypeGuard[nn.Linear]:
     return layer.weight.dtype in FLOATS and layer.weight.numel() > 0
 
 
-class QuantizedLinear(nn.Module):
+class QuantizedLinear(QuantizedLayer):
     def __init__(self, layer: nn.Linear, kind: str) -> None:
         super().__init__()
         self.training, self.in_features, self.out_features = layer.training, layer.in_features, layer.out_features
@@ -34,8 +34,6 @@ class QuantizedLinear(nn.Module):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return nn.functional.linear(input, self.weight, self.bias)
 
-
-class _OwnLinear(QuantizedLinear, QuantizedLayer):
     @classmethod
     def suits(cls, layer: nn.Module) -> bool:
         return is_plain_linear(layer)
@@ -45,9 +43,9 @@ class _OwnLinear(QuantizedLinear, QuantizedLayer):
         return cls(layer, cls.label)
 
 
-class Int8Linear(_OwnLinear):
+class Int8Linear(QuantizedLinear):
     format_id, label, bits = "aitune-kernels.int8", "int8", 8
 
 
-class Int4Linear(_OwnLinear):
+class Int4Linear(QuantizedLinear):
     format_id, label, bits = "aitune-kernels.int4", "int4", 4

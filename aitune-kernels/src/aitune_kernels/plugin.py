@@ -10,6 +10,7 @@ import torch
 from aitune import hookimpl
 from aitune.plugin import (
     Backend,
+    Blockwise,
     CudaGraphs,
     GraphRewrite,
     Precision,
@@ -28,6 +29,8 @@ from aitune_kernels.transform import QuantizedWeights
 
 _REWRITE = "decode_kernels"
 _MIN_SECONDS = 25
+# Past this, a whole build takes minutes for each format, and copies the weights into every job.
+_BY_BLOCK_BYTES = 4 << 30
 
 
 @hookimpl
@@ -59,9 +62,12 @@ def aitune_quantizations(target: Target) -> list[Quantization]:
         return []
     # Not autocast, which would leave the scales in fp32.
     lower = [step for step in precisions(target) if type(step) is Precision][:1]
+    is_large = sum(weight.nbytes for weight in target.module.parameters()) > _BY_BLOCK_BYTES
 
     def make(kind: str, keep: tuple[str, ...]) -> Backend:
-        compiler = inductor(freezing=True, plugin_rewrites=(_REWRITE,))
+        compiler = inductor(freezing=not is_large, plugin_rewrites=(_REWRITE,))
+        if is_large:
+            compiler = Blockwise(compiler)
         return CudaGraphs(Transformed(compiler, [*lower, QuantizedWeights(kind, keep)]), required=False)
 
     has_fp8 = torch.cuda.get_device_capability(target.device) >= (8, 9)

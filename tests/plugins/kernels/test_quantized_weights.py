@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from block_support import Traced
 from generators import build, prompts, tuned_to_generate
 
 import aitune.torch as ait
-from aitune.plugin import Transformed
+from aitune.plugin import Blockwise, Transformed
 from aitune.torch.backend import TorchEagerBackend, TorchInductorAotBackend
 from aitune_kernels.formats import dequantize, quantize
 from aitune_kernels.transform import QuantizedWeights
@@ -21,6 +22,17 @@ def test_a_model_that_reads_its_layers_weights_still_generates():
     fast = tuned_to_generate(build("t5"), backend, tolerance=0.2)
     fast.generate(**prompts(fast, 4, 7), max_new_tokens=4, min_new_tokens=4)
     assert served(fast) == (2, 0)
+
+
+@pytest.mark.slow
+def test_a_step_is_built_block_by_block_under_the_transform_with_its_head():
+    backend = Transformed(Blockwise(Traced()), [QuantizedWeights("int8")])
+    fast = tuned_to_generate(build("llama"), backend, tolerance=0.2)
+    assert "3 blocks on 2 builds" in str(ait.get_report(fast))
+    ait.save(fast, "m.ait")
+    loaded, batch = ait.load(build("llama"), "m.ait"), prompts(fast, 4, 7)
+    assert torch.equal(*(model.generate(**batch, max_new_tokens=4) for model in (fast, loaded)))
+    assert served(loaded) == (1, 0)
 
 
 @pytest.mark.slow
@@ -75,9 +87,12 @@ def test_generate_runs_on_quantised_weights_at_any_batch_size(kind, error):
 
 @pytest.mark.gpu
 @pytest.mark.slow
-def test_they_are_offered_under_a_quality_budget():
+@pytest.mark.parametrize("is_large", [False, True])
+def test_they_are_offered_under_a_quality_budget(is_large, monkeypatch):
+    if is_large:
+        monkeypatch.setattr("aitune_kernels.plugin._BY_BLOCK_BYTES", 0)
     model = build("llama", "cuda").half()
     with quantizations_of("aitune_kernels"):
         options = {"inference_function": lambda ids: model.generate(ids, max_new_tokens=4), "batch_sizes": [4]}
         _, quality = within(ait.Quality("agreement", 0.5), model, prompts(model, *[6] * 64)["input_ids"], **options)
-    assert "int8 weights" in quality.candidate
+    assert "int8 weights" in quality.candidate and ("block by block" in quality.candidate) == is_large

@@ -22,11 +22,13 @@ _LARGE_SHARE = 0.01
 
 def with_exposed_blocks(module: torch.nn.Module) -> torch.nn.Module:
     """`module`, or a copy around its tensors if it has to be rearranged first, as a step with a cache has."""
-    if not hasattr(type(module), "expose_blocks"):
+    # Under a transform, the step is no longer the outermost module.
+    name = next((name for name, part in module.named_modules() if hasattr(type(part), "expose_blocks")), None)
+    if name is None:
         return module
-    copy: Any = copy_for_tracing(module)
-    copy.expose_blocks()
-    return cast(torch.nn.Module, copy)
+    copy = copy_for_tracing(module)
+    cast(Any, copy.get_submodule(name)).expose_blocks()
+    return copy
 
 
 def find_blocks(module: torch.nn.Module, whole: Collection[str] = ()) -> dict[str, torch.nn.Module]:
