@@ -132,7 +132,7 @@ def _step_reuse(results: Results) -> str:
 
     def line(name: str, result: dict[str, Any]) -> list[str]:
         psnr = [f"{figure(result['psnr']):.1f}" if "psnr" in result else "" for figure in (statistics.fmean, min)]
-        shown = f"{name}: {result['quality']['candidate']}" if name == OURS else name
+        shown = f"{name}: {_short(result['quality']['candidate'])}" if name == OURS else name
         return [shown, f"{result['ms']:.0f}", f"{result['ms'] / case[OURS]['ms']:.2f}×", *psnr]
 
     head = ["Contestant", "ms", "Against AITune", "Mean PSNR, dB", "Worst"]

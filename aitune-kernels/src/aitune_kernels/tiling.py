@@ -17,6 +17,7 @@ _GEMV_BLOCKS = [(4, 4), (1, 4), (1, 8), (2, 8)]
 _GEMV_TRANSPOSED_BLOCKS = [(16, 8), (8, 8), (32, 8)]  # here it is a block's columns that lie side by side
 _GEMV_QUANTIZED_BLOCKS = [(4, 4), (2, 4), (8, 4), (8, 8), (16, 8)]  # a row is fewer bytes, so more columns share x
 _GEMV_PACKED_BLOCKS = [(8, 4), (4, 4), (8, 2), (4, 2), (16, 4), (4, 8)]
+_MOST_ROWS_APART = 16
 _VALUES_PER_THREAD = 64
 # For more: the rows from which a tile serves, the rows at which it is timed, and (block_m, _n, _k, warps, stages).
 # The last of each list fits the shared memory of any GPU.
@@ -84,6 +85,10 @@ def linear_tiles(problem: LinearProblem) -> list[int]:
     launches = [functools.partial(launch, *trial) for trial in trials]
     times = dict(zip(trials, milliseconds(launches, copies, problem.device), strict=True))
     best = [min((times[rows, tile], tile) for tile in tiles) for rows, tiles in ranges]
+    if linear.packed_bits(problem.stored, problem.features):
+        # Widening these for the tensor cores costs as much as several rows, one by one.
+        (one_ms, _), (block_ms, tile) = best[:2]
+        best[1] = block_ms, tile._replace(min_rows=min(max(2, int(block_ms / one_ms) + 1), _MOST_ROWS_APART + 1))
     print(f"{problem.shapes}:", "; ".join(f"{1e3 * ms:.1f} us with {tuple(tile)}" for ms, tile in best))
     return [field for _, tile in best for field in tile]
 

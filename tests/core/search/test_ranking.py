@@ -6,7 +6,7 @@ import torch
 import aitune.torch as ait
 from aitune._report.trial import Trial
 from aitune._search.evaluator import Evaluator
-from aitune._search.ranking import rescale
+from aitune._search.ranking import gain_over, rescale
 from aitune.torch.tune_strategy import FastestStrategy
 from support import Clock, Costly, Paced, trials
 
@@ -31,3 +31,9 @@ def test_a_slow_moment_of_the_hosts_takes_nothing_off_a_time_on_the_gpu(on_host,
     early, late = (Trial("", "slower", "", {1: own}, {1: eager}) for own, eager in ((44, 80), (34, 160)))
     rescale([early, late], 1, on_host)
     assert (early.latency_ms, late.latency_ms, late.baseline_ms) == ({1: 44}, {1: late_ms}, {1: 80})
+
+
+@pytest.mark.parametrize(("on_host", "gain"), [(True, 2), (False, 1)])
+def test_a_quantised_build_gains_nothing_on_a_gpu_from_a_slow_moment_of_eagers(on_host, gain):
+    exact, lossy = (Trial("", "slower", "", {1: 4}, {1: eager}) for eager in (12, 24))
+    assert (gain_over(lossy, [exact], 1, on_host), gain_over(lossy, [], 1, on_host)) == (gain, 6)

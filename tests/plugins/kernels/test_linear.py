@@ -28,9 +28,10 @@ def run(x, weights, biases=(), gain=None, shift=None, residual=None, **options):
         "gated": False,
         "transposed": False,
         "scales": [],
+        "tiles": TILES,
         **options,
     }
-    return linear(x, list(weights), list(biases), gain, shift, residual, tiles=TILES, **options)
+    return linear(x, list(weights), list(biases), gain, shift, residual, **options)
 
 
 @pytest.fixture
@@ -110,10 +111,14 @@ def test_weights_that_are_read_as_words_take_a_row_of_any_size(kind, size, rando
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
-def test_weights_that_are_read_as_words_follow_a_layer_norm(kind, random):
-    x, (gain, shift), (data, scales) = random(1, 96) + 3, random(2, 96), quantize(random(9, 96), kind)
-    expected = functional.layer_norm(x, [96], gain, shift, 0.1) @ dequantize(data, scales).T
-    assert_close(run(x, [data], [], gain, shift, norm="layer", scales=[scales]), [expected])
+@pytest.mark.parametrize("rows", [1, 3, 4])
+def test_weights_that_are_read_as_words_take_a_few_rows_one_by_one(kind, rows, random):
+    x, (gain, shift), residual = random(rows, 96) + 3, random(2, 96), random(rows, 9)
+    data, scales = zip(*(quantize(random(width, 96), kind) for width in (9, 5)), strict=True)
+    expected = [functional.layer_norm(x, [96], gain, shift, 0.1) @ w.T for w in map(dequantize, data, scales)]
+    options = {"norm": "layer", "tiles": [*Tile(1, 1, 8, 32, 4, 1), *Tile(4, 16, 16, 32, 4, 2)]}
+    assert_close(run(x, data, [], gain, shift, scales=list(scales), **options), expected)
+    assert_close(run(x, data[:1], [], gain, shift, residual, scales=[scales[0]], **options), [expected[0] + residual])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -30,6 +30,13 @@ def overtakes(speedup: float, merits: tuple[bool, bool], best_merits: tuple[bool
     return speedup > 1
 
 
+def gain_over(trial: Trial, others: Sequence[Trial], size: int, on_host: bool) -> float:
+    """Over the fastest of `others`, which were timed at another moment, or else over eager. See `rescale`."""
+    if others and not on_host:
+        return min(other.latency_ms[size] for other in others) / trial.latency_ms[size]
+    return trial.speedup[size] / max((other.speedup[size] for other in others), default=1.0)
+
+
 def rescale(trials: Sequence[Trial], size: int, on_host: bool) -> None:
     """State all timings as of the host's quietest moment: each was taken in turns with eager, but not with the rest.
 

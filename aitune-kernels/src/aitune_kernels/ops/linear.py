@@ -19,7 +19,10 @@ CHUNK_BITS = 128  # that a thread reads at once
 
 
 class Tile(NamedTuple):
-    """How to split the work from `min_rows` rows on. A block of one row takes the kernel that has no `tl.dot`."""
+    """How to split the work from `min_rows` rows on. A block of one row takes the kernel that has no `tl.dot`.
+
+    That one serves more than one row only with weights that have `packed_bits`.
+    """
 
     min_rows: int
     block_m: int
@@ -124,12 +127,16 @@ def norm_kernel(x, gain, shift, out, K: tl.constexpr, NORM: tl.constexpr, EPS: t
 
 @triton.jit
 def gemv_kernel(
-    x, gain, shift, w0, w1, w2, w_up, s0, s1, s2, s_up, b0, b1, b2, b_up, residual, y0, y1, y2,
+    x, gain, shift, w0, w1, w2, w_up, s0, s1, s2, s_up, b0, b1, b2, b_up, residual, y0, y1, y2, row_count,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, TRANSPOSED: tl.constexpr,
     GROUP: tl.constexpr, ACTIVATION: tl.constexpr, NORM: tl.constexpr, EPS: tl.constexpr, WHOLE_K: tl.constexpr,
     BITS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    part, columns, width = _locate(tl.program_id(0), N0, N1, N2, BLOCK_N)
+    block, row = tl.program_id(0), 0
+    if BITS:  # only these serve several rows, whose programs are neighbours and share the weights in the cache
+        block, row = block // row_count, block % row_count
+        x += row * K
+    part, columns, width = _locate(block, N0, N1, N2, BLOCK_N)
     weight, scales = _pick(part, w0, w1, w2), w0  # any pointer stands for no scales
     if s0 is not None:
         scales = _pick(part, s0, s1, s2)
@@ -161,8 +168,8 @@ def gemv_kernel(
             up += _load_vector(b_up, columns, width)
         y *= up
     if residual is not None:
-        y += _load_vector(residual, columns, width)
-    tl.store(_pick(part, y0, y1, y2) + columns, y, mask=columns < width)
+        y += _load_vector(residual + row * width, columns, width)
+    tl.store(_pick(part, y0, y1, y2) + row * width + columns, y, mask=columns < width)
 
 
 @triton.jit
@@ -256,6 +263,7 @@ def linear(
     vectors = [*_slots(scales, gated), *_slots([bias.contiguous() for bias in biases], gated), residual]
     operands = *_slots(weights, gated), *vectors, *_padded(results)
     group = features // scales[0].shape[1] if values_per_element(weights[0].dtype) > 1 else 0
+    bits = packed_bits(weights[0].dtype, features)
     layout = features, *_padded(widths, 0), transposed, group, activation
     normalising = norm, eps, triton.next_power_of_2(features)
 
@@ -275,8 +283,9 @@ def linear(
             continue
         settings = {"num_warps": tile.warps, "num_stages": tile.stages}
         if tile.block_m == 1:
-            blocks = packed_bits(weights[0].dtype, features), tile.block_n, tile.block_k
-            launchable(gemv_kernel)[(programs,)](x, gain, shift, *operands, *layout, *normalising, *blocks, **settings)
+            grid, blocks = (programs * rows if bits else programs,), (bits, tile.block_n, tile.block_k)
+            arguments = x, gain, shift, *operands, rows if bits else None, *layout, *normalising, *blocks
+            launchable(gemv_kernel)[grid](*arguments, **settings)
         else:
             grid = (programs * ceil_div(rows, tile.block_m),)
             blocks = tile.block_m, tile.block_n, min(tile.block_k, group or tile.block_k)

@@ -24,7 +24,7 @@ from aitune._report.trial import Trial
 from aitune._runtime.plan import UNCHECKED, Plan, Variant, single_variant_plan
 from aitune._runtime.scope import diverted
 from aitune._runtime.wrapper_state import WrapperState
-from aitune._search.ranking import TIE
+from aitune._search.ranking import TIE, gain_over
 from aitune._search.schedule import run_compile_jobs
 from aitune._search.search import Search
 from aitune._spec.calls import inference
@@ -105,8 +105,8 @@ class QuantizedGraph:
         return tuple(self._rankings[scheme][:count]) if count else ()
 
     def _overtakes(self, trial: Trial, size: int) -> bool:
-        exact = [t.speedup[size] for t in self.exact_search.report.selected if size in t.serves and size in t.speedup]
-        return size not in trial.speedup or trial.speedup[size] > TIE * max(exact, default=1.0)
+        exact = [t for t in self.exact_search.report.selected if size in t.serves and size in t.speedup]
+        return size not in trial.speedup or gain_over(trial, exact, size, self.search.task.device.type == "cpu") > TIE
 
     def _with(self, variant: Variant, sizes: list[int]) -> Plan:
         task = self.search.task
