@@ -47,11 +47,14 @@ def quantizations(target: Target) -> list[Quantization]:
     offers = []
     if layers := linear_layers(target.module, WORTHWHILE_FEATURES[device.type]):
         offers.append(Quantization(functools.partial(compiled, "int8dq", layers), "int8", "row", 60, _MIN_SECONDS))
-    make = functools.partial(compiled, "fp8dq", layers)
+    if not schemes.has_fp8(device):
+        return offers
     if inductor and not inductor.why_unavailable(device):
         layers = linear_layers(target.module, _FP8_FEATURES)
         make = functools.partial(ahead_of_time, layers)
-    if layers and schemes.has_fp8(device):
+    else:
+        make = functools.partial(compiled, "fp8dq", layers)
+    if layers:
         # Only bf16 weights get a scale for each row.
         by_row = (dtype or target.module.get_submodule(layers[0]).weight.dtype) == torch.bfloat16
         offers.append(Quantization(make, "fp8", "row" if by_row else "tensor", 70, _MIN_SECONDS))

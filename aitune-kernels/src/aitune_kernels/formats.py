@@ -19,14 +19,17 @@ DEQUANTIZE = torch.ops.aitune_kernels.dequantize.default
 def quantize(weight: torch.Tensor, kind: str) -> tuple[torch.Tensor, torch.Tensor]:
     """The data, and scales in the weight's dtype. Rows that do not split into groups get int8 in place of int4."""
     rows, features = weight.shape
-    group = next((size for size in _GROUPS if features % size == 0), None) if kind == "int4" else None
-    if kind == "int4" and group is None:
+    groups = [size for size in _GROUPS if features % size == 0]
+    if kind == "int4" and not groups:
         kind = "int8"
-    data = weight.new_empty((rows, features // 2 if group else features), dtype=_STORED[kind])
-    scales, step = weight.new_empty((rows, features // (group or features))), max(1, _PIECE // features)
-    for start in range(0, 0 if weight.is_meta else rows, step):
+    group, width = (groups[0], features // 2) if kind == "int4" else (features, features)
+    data, scales = weight.new_empty((rows, width), dtype=_STORED[kind]), weight.new_empty((rows, features // group))
+    if weight.is_meta:
+        return data, scales
+    step = max(1, _PIECE // features)
+    for start in range(0, rows, step):
         piece = slice(start, start + step)
-        data[piece], scales[piece] = _quantize_rows(weight[piece].detach(), kind, group or features)
+        data[piece], scales[piece] = _quantize_rows(weight[piece].detach(), kind, group)
     return data, scales
 
 

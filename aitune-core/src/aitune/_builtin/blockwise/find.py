@@ -37,7 +37,7 @@ def find_blocks(module: torch.nn.Module, whole: Collection[str] = ()) -> dict[st
     A U-Net's stages give way to the blocks in them, unless they are named in `whole`. A block counts even where its
     width is one of a kind.
     """
-    stacks = {id(part): _repeated(part, _FEWEST_LISTED) for part in module.modules() if isinstance(part, _LISTS)}
+    stacks = _stacks(module)
     classes = set().union(*stacks.values())
     if not classes:
         classes = set().union(*(_repeated(part, _FEWEST_NAMED) for part in module.modules()))
@@ -77,13 +77,15 @@ def find_groups(module: torch.nn.Module, max_blocks: int) -> list[str]:
 
     Of each class, all or none: one of each structure must together hold at most `max_blocks` blocks.
     """
-    blocks = find_blocks(module)
-    lists = [part for part in module.modules() if isinstance(part, _LISTS)]
-    classes = set[type]().union(*(_repeated(part, _FEWEST_LISTED) for part in lists)) - set(_NEVER_CALLED)
+    if not max_blocks:
+        return []
+    blocks, classes = find_blocks(module), set[type]().union(*_stacks(module).values()) - set(_NEVER_CALLED)
     held: dict[type, dict[str, int]] = {}
     for name, part in module.named_modules():
+        if _class_of(part) not in classes:
+            continue
         inner = [block for path, block in blocks.items() if path.startswith(f"{name}.")]
-        if inner and _class_of(part) in classes and _count_weights([part]) > _count_weights(inner):
+        if inner and _count_weights([part]) > _count_weights(inner):
             held.setdefault(_class_of(part), {})[name] = len(inner)
     groups: list[str] = []
     for counts in held.values():
@@ -127,6 +129,11 @@ def _composite(children: Iterable[tuple[str, torch.nn.Module]]) -> Iterator[tupl
         has_content = any(True for _ in child.children()) and any(True for _ in child.parameters())
         if has_content and not isinstance(child, torch.jit.ScriptModule):
             yield name, child
+
+
+def _stacks(module: torch.nn.Module) -> dict[int, set[type]]:
+    """By the id of each list in `module`, the classes that it repeats."""
+    return {id(part): _repeated(part, _FEWEST_LISTED) for part in module.modules() if isinstance(part, _LISTS)}
 
 
 def _repeated(parent: torch.nn.Module, fewest: int) -> set[type]:
