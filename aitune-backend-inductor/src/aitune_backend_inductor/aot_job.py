@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pkgutil
 import zipfile
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import torch
 from torch.export import ExportedProgram
 
 from aitune.plugin import ShapeGuard, decode_constant
-from aitune_backend_inductor import shared_weights
+from aitune_backend_inductor import gpu_memory, shared_weights
 from aitune_backend_inductor.exact import match_eager
 from aitune_backend_inductor.rewrites import functional, rewrite
 from aitune_backend_inductor.rewrites.fp8 import has_fp8_products
@@ -27,6 +28,7 @@ from aitune_backend_inductor.torch_private import (
     leave_triton_unread,
     open_package,
     reduce_rows_in_registers,
+    surround_autotuning,
 )
 
 PROGRAM, PACKAGE = "exported.pt2", "model.pt2"
@@ -111,6 +113,8 @@ def compile_program(
     program, options = torch.export.load(folder / PROGRAM), decode_constant(settings)
     shared_weights.fill_in(program, shared)
     keep_writers_apart()
+    running = functools.partial(gpu_memory.running_on, torch.device(device), gpu_memory.is_heavy(program))
+    surround_autotuning(running)
     if device == "cpu":
         leave_triton_unread()
     else:
@@ -132,6 +136,5 @@ def compile_program(
         _drop_empty_weights(folder / PACKAGE)
         ShapeGuard.load(folder / TRACED_GUARD).narrowed(program).save(folder / GUARD)
         # Run it here first: an illegal access would poison the user's process.
-        open_package(folder / PACKAGE, torch.device(device))(program.example_inputs[0])
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+        with running():
+            open_package(folder / PACKAGE, torch.device(device))(program.example_inputs[0])

@@ -202,6 +202,25 @@ def keep_writers_apart() -> None:
     CppWrapperCpu.codegen_int_array_var = keeping  # type: ignore[method-assign]
 
 
+def surround_autotuning(context: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    """Inductor tunes its GPU kernels on tensors of their real sizes. It lasts, so call it in a job only."""
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+
+    autotune = PythonWrapperCodegen.generate_and_run_autotune_block
+
+    def surrounded(self: Any) -> None:
+        with context():
+            autotune(self)  # type: ignore[no-untyped-call]
+
+    PythonWrapperCodegen.generate_and_run_autotune_block = surrounded  # type: ignore[method-assign]
+
+
+def traced_bytes(value: torch.Tensor) -> int:
+    """Of a traced tensor, at the sizes that it was traced with. 0 where they depend on data."""
+    count: Any = value.numel()
+    return int(count if isinstance(count, int) else count.node.hint or 0) * value.element_size()
+
+
 def leave_triton_unread() -> None:
     """For its caches' keys, Inductor hashes all of Triton's files, which takes seconds. Code for a CPU uses none.
 

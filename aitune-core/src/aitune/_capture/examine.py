@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 import torch
 
+from aitune._capture import heavy
 from aitune._spec.graph import GraphSpec, TensorSpec, ValueSpec, cloned
 from aitune._spec.state import ModuleState, same_values
 from aitune._spec.trace import Tracer
@@ -23,12 +24,13 @@ class Findings:
     stateful: bool = False
     output_spec: ValueSpec | None = None
     digest: str = ""  # of the operators that ran, with their constants
+    is_heavy: bool = False
 
 
 def examine(module: torch.nn.Module, graph: GraphSpec, samples: Sequence[list[torch.Tensor]]) -> Findings:
     state = ModuleState(module)
     advice = " Call .eval() before tuning." if any(part.training for part in module.modules()) else ""
-    results = []
+    results, was_heavy = [], heavy.watch(samples[0])
     for tensors in samples:
         args, kwargs = call = graph.sample([cloned(tensor) for tensor in tensors])
         before = flatten(call)
@@ -52,7 +54,7 @@ def examine(module: torch.nn.Module, graph: GraphSpec, samples: Sequence[list[to
     if not agree(results[0], again) or (drew and advice):
         state.restore(attributes=True)
         return Findings(f"it gives different answers to the same input.{advice}", stateful=True)
-    return Findings(output_spec=_output_spec(results), digest=tracer.digest.hexdigest())
+    return Findings(output_spec=_output_spec(results), digest=tracer.digest.hexdigest(), is_heavy=was_heavy())
 
 
 def _random_state(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -14,10 +14,15 @@ _HEAVY_BYTES = 2 << 30
 
 
 def is_heavy(call: Callable[[list[torch.Tensor]], Any], tensors: Sequence[torch.Tensor]) -> bool:
-    device = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
-    if device is None:
+    if not any(tensor.is_cuda for tensor in tensors):
         return False
     copies = list(map(cloned, tensors))
-    meter = MemoryMeter(device)
+    was_heavy = watch(copies)
     call(copies)
-    return meter.peak() > _HEAVY_BYTES
+    return was_heavy()
+
+
+def watch(tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
+    """Tells whether what has run since, on these tensors' GPU, was heavy."""
+    meter = next((MemoryMeter(tensor.device) for tensor in tensors if tensor.is_cuda), None)
+    return lambda: meter is not None and meter.peak() > _HEAVY_BYTES

@@ -74,6 +74,11 @@ def run_compile_jobs(search: Search, recipe: Recipe, rivals: Sequence[Recipe] | 
     if recipe.builds_alone:
         allowed = max(_LEAST_ALONE_S, (1 - _LEFT_BY_ALONE) * config.seconds_left())
         search.alone_deadline = min(search.alone_deadline, time.monotonic() + allowed)
+    if rivals is not None and recipe.builds_alone:
+        # Eager's answers to a heavy call take gigabytes, which should not come on top of what many jobs hold.
+        for later, recipes in search.upcoming:
+            if later.task.findings.is_heavy:
+                recipes()
     with JobPool(deadline, config.build_timeout_s) as pool:
 
         def spare_cores() -> bool:

@@ -96,7 +96,7 @@ class Blockwise(Backend, FollowsChanges):
             if same := [build for build in ready if build.kind.is_like(kind)]:
                 builds.append(same[0])
                 continue
-            build = KindBuild(kind, found.kinds[kind], kind.spec.input_spec.tensors[0].device)
+            build = KindBuild(kind, found.kinds.pop(kind), kind.spec.input_spec.tensors[0].device)
             try:
                 build.prepare(module, [self.backend, *self.variants], cache_dir)
             except Exception as error:

@@ -87,6 +87,8 @@ class KindBuild:
                     self._variants.append(_Variant(backend, folder, jobs))
         finally:
             forget_export(graph)
+        # They stay on the GPU while the jobs run, and the build is checked on only one.
+        self._samples = list({shapes_of(self.kind.spec.tensors(sample)): sample for sample in self._samples}.values())
 
     @property
     def jobs(self) -> list[Job]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import importlib
 import json
@@ -13,11 +14,22 @@ import traceback
 from pathlib import Path
 
 ERROR_FILE = "error.txt"
+_STACK_SIZE = 0  # CU_LIMIT_STACK_SIZE
 
 
 def _die_with_parent() -> None:
     os.read(0, 1)  # returns when the parent's end of the pipe closes, however it died
     os.killpg(0, signal.SIGKILL)
+
+
+def _use_gpu(device: str) -> None:
+    """Half of a new CUDA context is stacks for the GPU's threads. The driver adds those that a kernel needs."""
+    import torch
+
+    torch.cuda.set_device(device)
+    if torch.version.cuda:
+        torch.cuda.synchronize()  # by now the context exists
+        ctypes.CDLL("libcuda.so.1").cuCtxSetLimit(_STACK_SIZE, ctypes.c_size_t(0))
 
 
 def main() -> None:
@@ -26,7 +38,7 @@ def main() -> None:
     request, folder, status = json.loads(sys.argv[1]), Path.cwd(), 0
     try:
         if request["device"].startswith("cuda:"):
-            importlib.import_module("torch").cuda.set_device(request["device"])
+            _use_gpu(request["device"])
         for name in request["imports"]:
             importlib.import_module(name)
         module, _, function = request["entry"].partition(":")
