@@ -113,7 +113,7 @@ def compile_program(
     program, options = torch.export.load(folder / PROGRAM), decode_constant(settings)
     shared_weights.fill_in(program, shared)
     keep_writers_apart()
-    running = functools.partial(gpu_memory.running_on, torch.device(device), gpu_memory.is_heavy(program))
+    running = functools.partial(gpu_memory.running_on, torch.device(device), gpu_memory.largest_activation(program))
     surround_autotuning(running)
     if device == "cpu":
         leave_triton_unread()

@@ -14,27 +14,29 @@ from torch.export import ExportedProgram
 
 from aitune_backend_inductor.torch_private import traced_bytes
 
-# With one activation this large, a run takes gigabytes.
-_HEAVY_BYTES = 256 << 20
+# With one activation this large, a run takes gigabytes. They are small change beside this many times as much.
+_HEAVY_BYTES, _SMALL_CHANGE = 256 << 20, 40
 _LONGEST_WAIT_S = 60.0
 
 
-def is_heavy(program: ExportedProgram) -> bool:
+def largest_activation(program: ExportedProgram) -> int:
+    """Its bytes."""
     values = (node.meta.get("val") for node in program.graph.nodes if node.op == "call_function")
-    return any(traced_bytes(value) >= _HEAVY_BYTES for value in values if isinstance(value, torch.Tensor))
+    return max((traced_bytes(value) for value in values if isinstance(value, torch.Tensor)), default=0)
 
 
 @contextlib.contextmanager
-def running_on(device: torch.device, in_turn: bool) -> Iterator[None]:
-    """Around a run of the program's kernels, whose memory goes back afterwards.
+def running_on(device: torch.device, activation: int) -> Iterator[None]:
+    """Around a run of a program's kernels, whose memory goes back afterwards. `activation` is its largest.
 
-    With `in_turn`, it waits for another such run on this GPU, though not for ever.
+    A run that adds much to what the GPU holds waits for any other such, though not for ever.
     """
     if device.type != "cuda":
         yield
         return
     with contextlib.ExitStack() as stack:
-        if in_turn:
+        free, total = torch.cuda.mem_get_info(device)
+        if activation >= max(_HEAVY_BYTES, min(total - free, free) / _SMALL_CHANGE):
             name = f"aitune-job-{os.getuid()}-{torch.cuda.get_device_properties(device).uuid}.lock"
             with contextlib.suppress(OSError):
                 stack.enter_context(filelock.FileLock(Path(tempfile.gettempdir(), name), timeout=_LONGEST_WAIT_S))

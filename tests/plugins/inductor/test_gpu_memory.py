@@ -16,13 +16,10 @@ class Widening(nn.Module):
 
 
 @pytest.mark.parametrize("is_dynamic", [False, True])
-@pytest.mark.parametrize(("length", "expected"), [(1 << 12, False), (1 << 13, True)])
-def test_a_saved_program_is_heavy_by_its_largest_activation(length, expected, is_dynamic, tmp_path):
+def test_a_saved_program_still_shows_its_largest_activation(is_dynamic, tmp_path):
     dynamic = ({0: torch.export.Dim.AUTO},) if is_dynamic else None
-    torch.export.save(
-        torch.export.export(Widening(), (torch.ones(length),), dynamic_shapes=dynamic), tmp_path / "p.pt2"
-    )
-    assert gpu_memory.is_heavy(torch.export.load(tmp_path / "p.pt2")) is expected
+    torch.export.save(torch.export.export(Widening(), (torch.ones(100),), dynamic_shapes=dynamic), tmp_path / "p.pt2")
+    assert gpu_memory.largest_activation(torch.export.load(tmp_path / "p.pt2")) == 4 * 100 * 100
 
 
 @pytest.mark.gpu
@@ -32,7 +29,7 @@ def test_heavy_runs_take_turns_and_give_their_memory_back():
     before = torch.cuda.memory_reserved(device)
 
     def run():
-        with gpu_memory.running_on(device, in_turn=True):
+        with gpu_memory.running_on(device, activation=1 << 40):
             events.append("start")
             torch.empty(1 << 28, dtype=torch.uint8, device=device)
             time.sleep(0.2)

@@ -147,6 +147,18 @@ def test_only_a_norm_that_inductor_would_loop_over_is_held_in_registers(width, p
     assert changed(nn.LayerNorm(width), torch.randn(2, width), "whole_norms") == places
 
 
+@pytest.mark.parametrize(
+    ("first", "axis", "bias", "places"), [(512, -1, True, 1), (512, 2, False, 1), (16, -1, True, 0), (1024, 1, True, 0)]
+)
+def test_a_product_is_split_over_wide_parts_of_its_features(first, axis, bias, places):
+    class Joining(nn.Linear):
+        def forward(self, x):
+            return super().forward(torch.cat([x[..., :first].sin(), x.cos()], axis))
+
+    layer = Joining(1024 if axis == 1 else first + 1024, 8, bias)
+    assert changed(layer, torch.randn(2, 3, 1024), "split_linears") == places
+
+
 def test_a_result_stays_contiguous():
     layer, x = nn.Conv2d(3, 5, 4, 4), torch.randn(2, 3, 8, 8)
     rewritten, counts = rewrite(torch.export.export(layer, (x,)), {"patches"})

@@ -16,6 +16,7 @@ REWRITES = {
     "attention_in_place": attention.read_in_place,
     "merge_linears": linears.merge_siblings,
     "linear_epilogues": linears.fuse_activations,
+    "split_linears": linears.split_over_parts,
     "onednn_linears": linears.use_onednn,
     "merge_fp8_linears": fp8.merge_siblings,
     "fp8_gelu": fp8.cheapen_gelu,

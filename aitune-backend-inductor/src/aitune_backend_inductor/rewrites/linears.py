@@ -11,6 +11,7 @@ from aitune_backend_inductor.rewrites.graph import HALF, Editor, arguments, aten
 from aitune_backend_inductor.torch_private import onednn_linear
 
 _ALIGNMENT = 8  # elements; attention kernels need their inputs to start on 16 bytes
+_WIDE = 512  # a product with fewer features would leave tensor cores idle
 
 
 def merge_siblings(editor: Editor) -> int:
@@ -76,6 +77,32 @@ def activated_product(x: Any, weight: Any, bias: Any, gelu: bool, rank: int) -> 
     rows = aten.reshape.default(x, [-1, sizes[-1]])
     product = aten._addmm_activation.default(bias, rows, aten.t.default(weight), use_gelu=gelu)
     return aten.reshape.default(product, [*sizes[:-1], -1])
+
+
+def split_over_parts(editor: Editor) -> int:
+    """A product for each part of a concatenation, with its columns of the weight, so that nothing is copied."""
+    count = 0
+    for joined in editor.find(aten.cat.default):
+        parts, axis = arguments(joined).values()
+        node = sole_user(joined, aten.linear.default)
+        if node is None or axis not in (-1, example(joined).ndim - 1):
+            continue
+        x, weight, bias = arguments(node).values()
+        widths = [example(part).shape[-1] for part in parts]
+        are_wide = all(isinstance(width, int) and width >= _WIDE and width % _ALIGNMENT == 0 for width in widths)
+        are_alike = all(example(part).dtype == example(node).dtype for part in parts)
+        if x is joined and are_wide and are_alike and is_plain(weight) and example(weight).ndim == 2:
+            editor.replace(node, _summed_products, list(parts), weight, bias, widths)
+            count += 1
+    return count
+
+
+def _summed_products(parts: list[Any], weight: Any, bias: Any, widths: list[int]) -> Any:
+    total, start = None, 0
+    for part, width in zip(parts, widths, strict=True):
+        product = aten.linear.default(part, aten.slice.Tensor(weight, 1, start, start + width), None if start else bias)
+        total, start = product if total is None else aten.add.Tensor(total, product), start + width
+    return total
 
 
 def use_onednn(editor: Editor) -> int:

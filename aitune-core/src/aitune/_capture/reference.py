@@ -85,9 +85,8 @@ class Reference:
                 self._add_recorded(tensors)
         self.is_fragile = self._add_edges(module, deadline)
         self.why_no_fp32 = ""
-        self.noise = self._compare_with_fp32(module, time.monotonic() + min(seconds, _FP32_SECONDS))
         self.volatile = frozenset(state.written())
-        self._module = module
+        self._module, self._fp32_seconds = module, min(seconds, _FP32_SECONDS)
         self._edge_noise: dict[Probe, float] = {}
 
     def _add_recorded(self, tensors: list[torch.Tensor]) -> Probe:
@@ -167,12 +166,15 @@ class Reference:
         yield {**few, **{a.name: a.max for a in inner}}
         yield {**{a.name: a.max for a in batch}, **{a.name: a.opt for a in inner}}
 
-    def _compare_with_fp32(self, module: torch.nn.Module, deadline: float) -> float:
-        """The error of a module in half precision against itself in fp32; 0 for any other."""
+    @functools.cached_property
+    def noise(self) -> float:
+        """The error of a module in half precision against itself in fp32; 0 for any other. It sets `Probe.exact`."""
+        module, deadline = self._module, time.monotonic() + self._fp32_seconds
         weights = itertools.chain(module.parameters(), self.probes[0].tensors)
         if not self._graph.autocast and not any(tensor.dtype in HALF for tensor in weights):
             return 0.0
         device, failure = self.probes[0].tensors[0].device, ""
+        torch.cuda.empty_cache()  # little of it fits tensors of twice the size
         errors: list[float] = []
         wide = functools.cache(lambda: self._in_fp32(module))
         largest = max(probe.volume for probe in self.probes if probe.recorded)
@@ -263,6 +265,11 @@ class Reference:
         """None for a module that keeps caches, whose operators depend on its earlier calls."""
         smallest = min((probe for probe in self.probes if probe.recorded), key=lambda probe: probe.volume)
         return None if self.volatile else trace_of(self._module, self._graph, smallest.shapes)
+
+    def finish(self) -> None:
+        """Work out now what only the check of a candidate needs. A failure is met again there."""
+        with contextlib.suppress(Exception):
+            _ = self.noise, self.edge_probes, self.trace, self.needs_no_grad
 
     def samples(self) -> list[Sample]:
         """Copies of the probes for a build. The first is the best to trace: a tracer takes a size of 1 for fixed."""

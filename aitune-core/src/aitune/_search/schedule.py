@@ -14,10 +14,11 @@ from aitune._backend.job_pool import JobPool, capacity, reserve
 from aitune._backend.recipe import Recipe
 from aitune._backend.sharing import sharing_copies
 from aitune._base.events import phase
-from aitune._base.host import release_memory
+from aitune._base.host import free_bytes, release_memory
 from aitune._search.negligible import NEGLIGIBLE, is_negligible
 from aitune._search.progress import Stage
 from aitune._spec.calls import inference
+from aitune._spec.state import preserved_state
 
 if TYPE_CHECKING:
     from aitune._search.search import Search
@@ -28,6 +29,8 @@ _RESERVE_S, _RESERVE_SHARE = 10.0, 0.1
 _WAIT_FOR_OTHERS = 0.5
 # Candidates that build alone leave the others this share of the time, unless it would be too short to compile in.
 _LEFT_BY_ALONE, _LEAST_ALONE_S = 0.5, 120.0
+# With this much of a GPU free, eager can run in fp32 beside the jobs.
+_AMPLE_BYTES = 16 << 30
 
 Upcoming = tuple["Search", Callable[[], Sequence[Recipe]]]
 """A search whose turn is still to come, and a way to get its recipes."""
@@ -37,10 +40,21 @@ _Started = list[tuple["Search", Recipe, Job, Future[Outcome]]]
 def benchmark_all(search: Search, backends: Sequence[Backend] | None) -> dict[int, Recipe]:
     """Evaluate every candidate. Returns the fastest at each batch size."""
     recipes, search.best = search.add_candidates(backends), {}
+    if blocks := _worth_compiling_first(search, recipes):
+        run_compile_jobs(search, blocks, recipes)
     for recipe in _prepared(search, recipes, ahead=True):
         search.evaluate(recipe)
         search.release(set(recipes) - set(search.best.values()))
     return search.best
+
+
+def _worth_compiling_first(search: Search, recipes: Sequence[Recipe]) -> Recipe | None:
+    """A large model's blocks: the GPU is idle while they compile, and can do what the cheap candidates need too."""
+    alone, config = next((recipe for recipe in recipes if recipe.builds_alone), None), search.config
+    if alone is None or search.task.device.type != "cuda" or search.progress[alone].stage is not Stage.WAITING:
+        return None
+    # A cheap candidate may be all that a minor module needs, or all that there is time for.
+    return alone if config.share >= 1 and config.seconds_left() > _LEAST_ALONE_S + 2 * _RESERVE_S else None
 
 
 def evaluate_in_turn(search: Search, backends: Sequence[Backend] | None) -> Iterator[Recipe]:
@@ -98,6 +112,10 @@ def run_compile_jobs(search: Search, recipe: Recipe, rivals: Sequence[Recipe] | 
         names = dict.fromkeys(search.progress[started].trial.candidate for _, started, *_ in own)
         release_memory(task.device)  # the jobs need their own
         with phase("compile", task.name, task.spec.name, "; ".join(names)):
+            if task.device.type == "cuda" and not task.findings.is_heavy and free_bytes(task.device) > _AMPLE_BYTES:
+                with inference(task.spec.autocast), preserved_state([task.module]):
+                    task.reference.finish()
+                release_memory(task.device)
             _finish(pool, own, search.alone_deadline if recipe.builds_alone else math.inf)
             _finish(pool, others, time.monotonic() + _WAIT_FOR_OTHERS * config.seconds_left())
 

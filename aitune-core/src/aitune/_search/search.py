@@ -199,6 +199,7 @@ class Search:
         task, progress = self.task, self.progress[recipe]
         if progress.backend is None:
             return None
+        _ = task.reference.noise  # now, so that its time and memory are no candidate's
         meter = MemoryMeter(task.device)
         with preserved_state([task.module]):
             with self._phase(recipe, "build"):

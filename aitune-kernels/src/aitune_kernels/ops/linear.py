@@ -58,21 +58,19 @@ def _locate(block, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, BLOCK_N
 @triton.jit
 def _add_block(
     y, block, weight, scales, columns, start, width,
-    K: tl.constexpr, TRANSPOSED: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr,
+    K: tl.constexpr, TRANSPOSED: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """`y` plus the weights times `block`, which is [row, k]. With a `GROUP`, it lies within one group."""
+    """`y` plus the weights times `block`, which is [row, k]. With a `GROUP`, each byte holds two weights."""
     if GROUP == 0:
         weights = load_matrix(weight, columns, start + tl.arange(0, BLOCK_K), width, K, TRANSPOSED)
-        y = tl.dot(weights.to(block.dtype), block.T, y, input_precision="ieee")
     else:
-        # A product for each half of the bytes: interleaved weights would pass through shared memory once more.
+        span: tl.constexpr = min(GROUP, BLOCK_K)
         pairs = load_matrix(weight, columns, start // 2 + tl.arange(0, BLOCK_K // 2), width, K // 2, False)
-        factors = load_matrix(scales, columns, start // GROUP + tl.arange(0, 1), width, K // GROUP, False)
-        even, odd = tl.split(tl.reshape(block, (block.shape[0], BLOCK_K // 2, 2)))
-        part = tl.dot(((pairs & 15).to(tl.int8) - 8).to(block.dtype), even.T, input_precision="ieee")
-        part = tl.dot(((pairs >> 4).to(tl.int8) - 8).to(block.dtype), odd.T, part, input_precision="ieee")
-        y += part * factors
-    return y
+        factors = load_matrix(scales, columns, start // GROUP + tl.arange(0, BLOCK_K // span), width, K // GROUP, False)
+        values = tl.interleave(pairs & 15, pairs >> 4).to(tl.float32) - 8
+        scaled = tl.reshape(values, (BLOCK_N, BLOCK_K // span, span)) * factors.to(tl.float32)[:, :, None]
+        weights = tl.reshape(scaled, (BLOCK_N, BLOCK_K))
+    return tl.dot(weights.to(block.dtype), block.T, y, input_precision="ieee")
 
 
 @triton.jit
@@ -192,9 +190,9 @@ def gemm_kernel(
         ks = start + tl.arange(0, BLOCK_K)
         inside = (rows[:, None] < row_count) & (ks[None, :] < K)
         block = tl.load(x + rows[:, None] * K + ks[None, :], mask=inside, other=0.0)
-        y = _add_block(y, block, weight, scales, columns, start, width, K, TRANSPOSED, GROUP, BLOCK_K)
+        y = _add_block(y, block, weight, scales, columns, start, width, K, TRANSPOSED, GROUP, BLOCK_N, BLOCK_K)
         if w_up is not None:
-            up = _add_block(up, block, w_up, s_up, columns, start, width, K, TRANSPOSED, GROUP, BLOCK_K)
+            up = _add_block(up, block, w_up, s_up, columns, start, width, K, TRANSPOSED, GROUP, BLOCK_N, BLOCK_K)
     if s0 is not None and GROUP == 0:
         y *= _load_vector(scales, columns, width)[:, None]
     if b0 is not None:
@@ -288,6 +286,6 @@ def linear(
             launchable(gemv_kernel)[grid](*arguments, **settings)
         else:
             grid = (programs * ceil_div(rows, tile.block_m),)
-            blocks = tile.block_m, tile.block_n, min(tile.block_k, group or tile.block_k)
+            blocks = tile.block_m, tile.block_n, tile.block_k
             launchable(gemm_kernel)[grid](normed, *operands, rows, *layout, *blocks, **settings)
     return results

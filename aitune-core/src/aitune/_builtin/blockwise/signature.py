@@ -32,7 +32,11 @@ class Signer:
     """
 
     def __init__(self, spec: GraphSpec, shapes: Shapes) -> None:
-        self._spec, self._inputs = spec, spec.synthetic(shapes)
+        self._spec = spec
+        self._inputs = [
+            torch.full(shape, tensor.fill, dtype=tensor.dtype, device=tensor.device)
+            for tensor, shape in zip(spec.input_spec.tensors, shapes, strict=True)
+        ]
         self._stand_ins: dict[str, list[torch.Tensor]] = {}
 
     def sign(self, weights: BlockWeights) -> str:
