@@ -1,6 +1,7 @@
 """Compile jobs that overlap. Each test's jobs can end well only if they do."""
 
 import threading
+import time
 
 import pytest
 import torch
@@ -9,9 +10,11 @@ from torch import nn
 import aitune
 import aitune.torch as ait
 from aitune._backend import job_pool as pool
-from aitune.plugin import Job
+from aitune._capture import heavy
+from aitune._search import candidates, schedule
+from aitune.plugin import Candidate, Job
 from aitune.torch.tune_strategy import FastestStrategy
-from support import Snapshot, graphs, mlp
+from support import Function, Snapshot, graphs, mlp
 
 
 class Compiled(Snapshot):
@@ -116,3 +119,26 @@ def test_jobs_take_turns_where_memory_holds_only_one(jobs, monkeypatch, tmp_path
     jobs(lambda *_: both.wait(1))
     outcomes = pool.run_jobs([Job("unused:unused", tmp_path, (), ())] * 2)
     assert [type(outcome.error) for outcome in outcomes] == [threading.BrokenBarrierError] * 2
+
+
+def test_a_heavy_modules_job_starts_before_the_blocks_are_exported(jobs, monkeypatch):
+    started, waits = threading.Event(), []
+
+    class Blocks(Compiled):
+        def compile_jobs(self, *args):
+            waits.append(started.wait(10))
+            return super().compile_jobs(*args)
+
+    def offers(target, _):
+        is_first = target.module[0].in_features == 8
+        return candidates.Offers([Candidate(Blocks() if is_first else Compiled(), builds_alone=is_first)], [])
+
+    monkeypatch.setattr(schedule, "reserve", lambda: 1)
+    monkeypatch.setattr(heavy, "watch", lambda tensors: lambda: tensors[0].shape[1] == 4)
+    monkeypatch.setattr(candidates, "collect_offers", offers)
+    jobs(lambda *_: started.set())
+    pipeline = Pipeline()
+    pipeline.first.append(Function(lambda x: time.sleep(0.01) or x))  # the slowest module goes first
+    strategy = FastestStrategy().enable_performance_validation(False)
+    ait.optimize(pipeline, torch.randn(2, 8), strategy=strategy, batch_sizes=[2])
+    assert waits == [True] and statuses(pipeline) == ["selected"] * 2

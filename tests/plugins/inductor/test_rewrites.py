@@ -56,6 +56,15 @@ class Hidden(nn.Module):
 
 
 @pytest.mark.slow
+@torch.no_grad()
+def test_each_rewrite_takes_what_the_earlier_ones_left():
+    model, ids = Hidden().eval(), torch.randint(1, 20, (2, 6))
+    rewritten, counts = rewrite(torch.export.export(model, (ids,)), REWRITES)
+    assert counts["merge_linears"] and counts.keys() == REWRITES.keys()
+    torch.testing.assert_close(rewritten.module()(ids), model(ids))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["unmask", "merge_linears"])
 def test_a_transformers_attention_is_rewritten(name):
     assert changed(Hidden().eval(), torch.randint(0, 100, (2, 7)), name) == 1

@@ -85,13 +85,13 @@ def split_over_parts(editor: Editor) -> int:
     for joined in editor.find(aten.cat.default):
         parts, axis = arguments(joined).values()
         node = sole_user(joined, aten.linear.default)
-        if node is None or axis not in (-1, example(joined).ndim - 1):
+        if node is None or joined is not node.args[0] or axis not in (-1, example(joined).ndim - 1):
             continue
-        x, weight, bias = arguments(node).values()
+        _, weight, bias = arguments(node).values()
         widths = [example(part).shape[-1] for part in parts]
         are_wide = all(isinstance(width, int) and width >= _WIDE and width % _ALIGNMENT == 0 for width in widths)
         are_alike = all(example(part).dtype == example(node).dtype for part in parts)
-        if x is joined and are_wide and are_alike and is_plain(weight) and example(weight).ndim == 2:
+        if are_wide and are_alike and weight.op == "placeholder" and is_plain(weight) and example(weight).ndim == 2:
             editor.replace(node, _summed_products, list(parts), weight, bias, widths)
             count += 1
     return count

@@ -98,7 +98,7 @@ class JobPool:
         if jobs and not self._early:
             release_memory(torch.device(jobs[0].device))
         for job in jobs:
-            if self.unfinished < capacity():
+            if self.unfinished < capacity() + min(self._extras, reserve()):
                 self._early.append((job, self._submit(job, self._threads)))
 
     def start(self, job: Job, is_extra: bool = False) -> Future[Outcome]:

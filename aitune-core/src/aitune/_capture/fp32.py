@@ -15,6 +15,7 @@ HALF = (torch.float16, torch.bfloat16)
 
 # With tensors of this many values, the blocks of other sizes in torch's cache would double the peak.
 _LARGE = 1 << 27
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DTYPE = torch.Tensor.dtype.__get__  # type: ignore[attr-defined]
 # What these say of a weight needs no copy of it.
 _METADATA = {
@@ -25,6 +26,12 @@ _METADATA = {
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.dtype in HALF else tensor
+
+
+def _linear_by_rows(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    parts = weight.split(max(1, _LARGE // weight.shape[1]))
+    product = torch.cat([torch.nn.functional.linear(x, part.float()) for part in parts], -1)
+    return product if bias is None else product + bias
 
 
 class _WideWeights(TorchFunctionMode):
@@ -39,9 +46,17 @@ class _WideWeights(TorchFunctionMode):
             return torch.float32
         if func in _METADATA:
             return func(*args, **(kwargs or {}))
+        if not kwargs and func is torch.nn.functional.linear and self._is_large(args[1]):
+            return _linear_by_rows(*args)
+        if func is torch.nn.functional.embedding and self._is_large(args[1]):
+            return func(*args, **(kwargs or {})).float()
         if args and isinstance(args[0], torch.Tensor) and args[0].is_cuda and args[0].numel() >= _LARGE:
             torch.cuda.empty_cache()
         return func(*self._widen(args), **{name: self._widen(value) for name, value in (kwargs or {}).items()})
+
+    def _is_large(self, weight: torch.Tensor) -> bool:
+        """As a vocabulary's weights are, which would take gigabytes."""
+        return id(weight) in self._weights and type(weight) in _PLAIN and weight.ndim == 2 and weight.numel() > _LARGE
 
     def _widen(self, value: Any) -> Any:
         if type(value) in (list, tuple):

@@ -20,6 +20,8 @@ NEGLIGIBLE = "the module now takes too little of the whole call to be worth comp
 _MINOR_SHARE, _NEGLIGIBLE_SHARE = 0.3, 0.1
 # A candidate that gains less has left the module bound by its kernels, which a compiler may still halve.
 _CLEAR_GAIN = 1.25
+# Of a module that no candidate has been timed on yet.
+_LIKELY_GAIN = 1.5
 
 
 def _gain_so_far(search: Search) -> float:
@@ -43,8 +45,8 @@ def note_gain(slowest: Search, others: Iterable[Search]) -> None:
 
 def may_become_negligible(search: Search, slowest: Search) -> bool:
     """Whether it is a minor module whose GPU waits for the host, which a CUDA graph mends."""
-    task = search.task
-    if task.device.type == "cpu" or search.config.share * max(1.0, _gain_so_far(slowest)) >= _MINOR_SHARE:
+    task, gain = search.task, _gain_so_far(slowest) or _LIKELY_GAIN
+    if task.device.type == "cpu" or task.findings.is_heavy or search.config.share * max(1.0, gain) >= _MINOR_SHARE:
         return False
     call, tensors = task.spec.caller(task.module.forward), list(map(cloned, task.spec.tensors(task.samples[0])))
     with preserved_state([task.module]):

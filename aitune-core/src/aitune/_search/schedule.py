@@ -15,6 +15,7 @@ from aitune._backend.recipe import Recipe
 from aitune._backend.sharing import sharing_copies
 from aitune._base.events import phase
 from aitune._base.host import free_bytes, release_memory
+from aitune._capture.task import Task
 from aitune._search.negligible import NEGLIGIBLE, is_negligible
 from aitune._search.progress import Stage
 from aitune._spec.calls import inference
@@ -88,20 +89,20 @@ def run_compile_jobs(search: Search, recipe: Recipe, rivals: Sequence[Recipe] | 
     if recipe.builds_alone:
         allowed = max(_LEAST_ALONE_S, (1 - _LEFT_BY_ALONE) * config.seconds_left())
         search.alone_deadline = min(search.alone_deadline, time.monotonic() + allowed)
-    if rivals is not None and recipe.builds_alone:
-        # Eager's answers to a heavy call take gigabytes, which should not come on top of what many jobs hold.
-        for later, recipes in search.upcoming:
-            if later.task.findings.is_heavy:
-                recipes()
     with JobPool(deadline, config.build_timeout_s) as pool:
+        # A block's job is short, so later graphs' may queue for the cores that it frees.
+        most = capacity() * (1.5 if recipe.builds_alone and task.device.type == "cuda" else 1)
 
         def spare_cores() -> bool:
             is_running = not all(future.done() for *_, future in own)
-            return is_running and (pool.unfinished < capacity() or len(others) < reserve())
+            return is_running and (pool.unfinished < most or len(others) < reserve())
 
         others: _Started = []
         with sharing_copies():
-            if not (own := _start(pool, search, recipe)):
+            if rivals is not None and recipe.builds_alone:
+                others += _start_heavy(pool, search.upcoming)
+            own = _start(pool, search, recipe)
+            if not (own or others):
                 return
             if rivals is not None:
                 if not recipe.builds_alone:
@@ -109,20 +110,34 @@ def run_compile_jobs(search: Search, recipe: Recipe, rivals: Sequence[Recipe] | 
                 for later, recipes in search.upcoming:
                     if spare_cores():
                         others += _start_due(pool, later, recipes(), spare_cores, is_extra=True)
-        names = dict.fromkeys(search.progress[started].trial.candidate for _, started, *_ in own)
+        names = dict.fromkeys(owner.progress[started].trial.candidate for owner, started, *_ in own or others)
         release_memory(task.device)  # the jobs need their own
         with phase("compile", task.name, task.spec.name, "; ".join(names)):
-            if task.device.type == "cuda" and not task.findings.is_heavy and free_bytes(task.device) > _AMPLE_BYTES:
-                with inference(task.spec.autocast), preserved_state([task.module]):
-                    task.reference.finish()
-                release_memory(task.device)
+            _use_idle_gpu(task)
             _finish(pool, own, search.alone_deadline if recipe.builds_alone else math.inf)
             _finish(pool, others, time.monotonic() + _WAIT_FOR_OTHERS * config.seconds_left())
+
+
+def _use_idle_gpu(task: Task) -> None:
+    if task.device.type == "cuda" and not task.findings.is_heavy and free_bytes(task.device) > _AMPLE_BYTES:
+        with inference(task.spec.autocast), preserved_state([task.module]):
+            task.reference.finish()
+        release_memory(task.device)
 
 
 def _start(pool: JobPool, search: Search, recipe: Recipe, is_extra: bool = False) -> _Started:
     with inference(search.task.spec.autocast), pool.taking_early_jobs():
         return [(search, recipe, job, pool.start(job, is_extra)) for job in search.prepare(recipe)]
+
+
+def _start_heavy(pool: JobPool, upcoming: Sequence[Upcoming]) -> _Started:
+    """Before many blocks' jobs: these take longer, and eager's answers to them take gigabytes."""
+    started: _Started = []
+    for later, recipes in upcoming:
+        if later.task.findings.is_heavy:
+            started += _start_due(pool, later, recipes(), lambda: pool.unfinished < reserve(), is_extra=True)
+            release_memory(later.task.device)
+    return started
 
 
 def _start_due(

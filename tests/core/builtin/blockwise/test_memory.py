@@ -147,3 +147,14 @@ def test_torchs_cache_is_emptied_only_when_memory_is_short():
     assert torch.cuda.memory_reserved() == reserved
     make_room(device, needed=torch.cuda.mem_get_info()[0])
     assert torch.cuda.memory_reserved() < reserved
+
+
+@torch.no_grad()
+def test_a_vocabulary_is_never_widened_whole(monkeypatch):
+    monkeypatch.setattr("aitune._capture.fp32._LARGE", 64 * 100)
+    model, ids = nn.Sequential(nn.Embedding(1050, 64), nn.Linear(64, 1050)).bfloat16(), torch.tensor([[3, 1049]])
+    expected = copy.deepcopy(model).float()(ids)
+    with Fp32Meter() as meter:
+        answer = fp32_forward(model)(ids)
+    torch.testing.assert_close(answer, expected)
+    assert meter.peak < model[0].weight.nbytes / 2
