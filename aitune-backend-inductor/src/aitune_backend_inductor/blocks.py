@@ -46,8 +46,8 @@ class BlockCompiler(TorchInductorAotBackend):
     """It makes only the rewrites that copy no weights. What it compiles is saved and loaded as its base class.
 
     `attention` is "cudnn", "flash", or None for torch's choice. `fused` moves activations into the matmul before them,
-    has a norm read each row once, and joins no inputs of a matmul. A variant declines a block in which its own choice
-    changes nothing.
+    has a norm read each row once, and copies nothing together around a matmul. A variant declines a block in which its
+    own choice changes nothing.
     """
 
     backend_id = TorchInductorAotBackend.backend_id
@@ -55,7 +55,7 @@ class BlockCompiler(TorchInductorAotBackend):
     def __init__(
         self, attention: str | None = None, fused: bool = False, is_variant: bool = False, rewrites: Sequence[str] = ()
     ) -> None:
-        epilogues = ("linear_epilogues", "split_linears") if fused else ()
+        epilogues = ("linear_epilogues", "split_linears", "join_streams") if fused else ()
         super().__init__(rewrites=("unmask", "attention_in_place", *epilogues, *rewrites))
         self.attention, self.fused, self.is_variant = attention, fused, is_variant
 

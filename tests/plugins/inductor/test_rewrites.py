@@ -168,6 +168,34 @@ def test_a_product_is_split_over_wide_parts_of_its_features(first, axis, bias, p
     assert changed(layer, torch.randn(2, 3, 1024), "split_linears") == places
 
 
+class TwoStreams(nn.Module):
+    """Attention over both halves of its input, each with layers of its own."""
+
+    def __init__(self, token_axis, norms=False, leaks=False):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(16, 16, bias=index != 1) for index in range(6))
+        self.token_axis, self.norms, self.leaks = token_axis, norms, leaks
+
+    def forward(self, x):
+        streams, joined = (x[:, :3].sin(), x[:, 3:].cos()), []
+        for index in range(3):
+            heads = [self.layers[index + 3 * n](y).view(x.shape[0], -1, 2, 8) for n, y in enumerate(streams)]
+            heads = [F.normalize(part, dim=-1) for part in heads] if self.norms and index < 2 else heads
+            if self.token_axis == 1:
+                joined.append(torch.cat(heads, 1).transpose(1, 2))
+            else:
+                joined.append(torch.cat([part.transpose(1, 2) for part in heads], self.token_axis))
+        result = F.scaled_dot_product_attention(*joined).transpose(1, 2).flatten(2)
+        return result + streams[0].mean() if self.leaks else result
+
+
+@pytest.mark.parametrize(
+    ("options", "places"), [((1,), 3), ((2,), 3), ((-2, True), 1), ((2, False, True), 0), ((-1,), 0), ((-3,), 0)]
+)
+def test_streams_are_joined_by_their_products_only_along_the_tokens(options, places):
+    assert changed(TwoStreams(*options), torch.randn(2, 6, 16), "join_streams") == places
+
+
 def test_a_result_stays_contiguous():
     layer, x = nn.Conv2d(3, 5, 4, 4), torch.randn(2, 3, 8, 8)
     rewritten, counts = rewrite(torch.export.export(layer, (x,)), {"patches"})

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import torch
 
-from aitune_backend_inductor.rewrites import attention, convolutions, fp8, linears, norms
+from aitune_backend_inductor.rewrites import attention, convolutions, fp8, linears, norms, streams
 from aitune_backend_inductor.rewrites.graph import Editor, aten
 from aitune_backend_inductor.torch_private import mutates
 
@@ -17,6 +17,7 @@ REWRITES = {
     "merge_linears": linears.merge_siblings,
     "linear_epilogues": linears.fuse_activations,
     "split_linears": linears.split_over_parts,
+    "join_streams": streams.join_in_place,
     "onednn_linears": linears.use_onednn,
     "merge_fp8_linears": fp8.merge_siblings,
     "fp8_gelu": fp8.cheapen_gelu,
