@@ -114,6 +114,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--two-sizes", action="store_true", help="tune and draw at two resolutions")
     parser.add_argument("--tiny", action="store_true", help="tiny models, to debug with")
     parser.add_argument("--results", type=Path, default=RESULTS, help="another folder for the JSON")
+    parser.add_argument("--checkpoints", type=Path, help="a faster place for them than the temporary folder")
     parser.add_argument("--time-budget-s", type=float, help="for the tuning, in place of the default")
     parser.add_argument("--build-limit-s", type=float, default=480, help="stop a contestant's build after this long")
     parser.add_argument("--logs", type=Path, help="keep the contestants' output and build logs in this file")
@@ -138,7 +139,7 @@ def main() -> None:
         pynvml.nvmlInit()
     peers = []
     for model in options.models:
-        with tempfile.TemporaryDirectory(prefix="aitune-benchmark-") as folder:
+        with tempfile.TemporaryDirectory(prefix="aitune-benchmark-", dir=options.checkpoints) as folder:
             for way in (way for way in WAYS if way in options.ways and _suits(way, model)):
                 entry = _entry(model, way, Path(folder), options)
                 if options.together and way not in ("ours", "loaded"):

@@ -121,6 +121,25 @@ def test_the_variant_for_gpus_compiles_an_encoder_layer_with_a_lora():
     assert notes(fast) == "2 blocks on 1 build" and served(fast) == (1, 0)
 
 
+@pytest.mark.slow
+@torch.no_grad()
+def test_that_variant_joins_two_streams_at_any_batch_size_and_resolution():
+    from diffusers import SD3Transformer2DModel
+
+    sizes = {"joint_attention_dim": 8, "caption_projection_dim": 32, "pooled_projection_dim": 8}
+    model = SD3Transformer2DModel(num_layers=3, num_attention_heads=2, attention_head_dim=16, **sizes).eval()
+
+    def sample(side, *batch):
+        shapes = {"hidden_states": (16, side, 8), "encoder_hidden_states": (5, 8), "pooled_projections": (8,)}
+        return {name: torch.randn((*batch, *shape)) for name, shape in {**shapes, "timestep": ()}.items()}
+
+    fast = tuned(model, [sample(side) for side in (8, 8, 12, 12)], Blockwise(BlockCompiler(fused=True)))
+    for call in (sample(10, 1), sample(12, 2)):
+        torch.testing.assert_close(fast(**call).sample, model(**call).sample, rtol=1e-4, atol=1e-4)
+    assert notes(fast) == "3 blocks on 2 builds" and served(fast) == (2, 0)
+    assert sum("'join_streams': 3" in log.read_text() for log in ait.config.cache_dir.rglob("build.log")) >= 2
+
+
 def small_dit():
     from diffusers import DiTTransformer2DModel
 

@@ -10,6 +10,7 @@ import attrs
 import torch
 from torch.nn.parameter import is_lazy
 
+from aitune._base.intercept import identity, within
 from aitune._runtime.wrapper_state import WrapperState
 from aitune._search.run import Searches
 
@@ -17,6 +18,8 @@ T = TypeVar("T")
 
 # Below this share of the time, no speed-up of a module shows in the whole call.
 MIN_SHARE = 0.02
+# Of the time of the slowest other module.
+_DOMINANT = 2
 
 
 def count_parameters(module: torch.nn.Module) -> int:
@@ -61,6 +64,18 @@ def untunable(searches: Searches) -> set[WrapperState]:
         if is_skipped and not (wrapped.is_inner or needs_eval):
             found.add(wrapped)
     return found
+
+
+def is_too_heavy_to_split(wrapped: WrapperState, searches: Searches) -> bool:
+    """Whether its calls take gigabytes, as its parts' samples then would, and a tunable module matters about as much."""
+    tasks = [search.task for search in searches[wrapped]]
+    rivals = (
+        sum(search.task.seconds for search in own if not search.task.findings.skip_reason)
+        for other, own in searches.items()
+        if other is not wrapped and identity(wrapped.module) not in within(other.module)
+    )
+    is_heavy = any(task.findings.is_heavy for task in tasks)
+    return is_heavy and sum(task.seconds for task in tasks) < _DOMINANT * max(rivals, default=0.0)
 
 
 def unbuildable(searches: Searches) -> set[WrapperState]:

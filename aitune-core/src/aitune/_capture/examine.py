@@ -41,7 +41,7 @@ def examine(module: torch.nn.Module, graph: GraphSpec, samples: Sequence[list[to
             return Findings(f"it updates {updated[0]!r} as it runs.{advice}", stateful=True)
         untouched = before[1] == after[1] and all(map(same_values, graph.tensors(call), tensors))
         if not untouched:
-            return Findings("it changes its arguments in place.")
+            return Findings("it changes its arguments in place.", is_heavy=was_heavy())
     tree = flatten(results[0])[1]
     for path, leaf in tree.leaves():
         if leaf.kind == "opaque":

@@ -7,10 +7,12 @@ import pytest
 import torch
 
 import aitune.torch as ait
+from aitune._capture import heavy
+from aitune._capture.examine import Findings
 from aitune._search import candidates, negligible
 from aitune.plugin import Candidate
 from aitune.torch.tune_strategy import FastestStrategy
-from support import Clock, Costly, Paced
+from support import Clock, Costly, Paced, tuned
 
 pytestmark = pytest.mark.slow
 
@@ -74,7 +76,36 @@ def test_on_a_gpu_it_compiles_beside_a_main_part_that_has_gained_much_already(mo
     monkeypatch.setattr(negligible, "launch_share", lambda _: 1.0)
     spec = SimpleNamespace(caller=lambda forward: forward, tensors=lambda sample: [])
     task = SimpleNamespace(device=torch.device("cuda"), spec=spec, module=torch.nn.Identity(), samples=[()])
+    task.findings = Findings()
     minor = SimpleNamespace(task=task, config=SimpleNamespace(share=0.1))
     cheap = SimpleNamespace(trial=SimpleNamespace(speedup={1: gain}))
     slowest = SimpleNamespace(best={1: "cheap"}, progress={"cheap": cheap})
     assert negligible.may_become_negligible(minor, slowest) is waits
+
+
+class Caching(torch.nn.Module):
+    """It fills its caller's list, as a video's VAE does."""
+
+    def __init__(self, clock, ms):
+        super().__init__()
+        self.part = Encoder(clock, lambda _: ms)
+
+    def forward(self, x, cache):
+        cache.append(x)
+        return self.part(x)
+
+
+class VideoPipeline:
+    def __init__(self, clock, decoder_ms):
+        self.denoiser, self.decoder = Slow(clock, lambda _: 20), Caching(clock, decoder_ms)
+
+    def __call__(self, x):
+        return self.decoder(self.denoiser(x), [])
+
+
+@pytest.mark.parametrize(("is_heavy", "ms", "is_split"), [(True, 10, False), (True, 120, True), (False, 10, True)])
+def test_a_heavy_module_gives_way_to_its_parts_only_if_it_holds_most_of_the_time(monkeypatch, is_heavy, ms, is_split):
+    monkeypatch.setattr(heavy, "watch", lambda _: lambda: is_heavy)
+    report = ait.get_report(tuned(VideoPipeline(Clock(), ms), torch.randn(1, 8), batch_sizes=[1]))
+    assert ("decoder.part" in [module.name for module in report.modules]) is is_split
+    assert ("decoder takes too much memory" in str(report)) is not is_split

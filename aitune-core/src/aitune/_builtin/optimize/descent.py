@@ -13,7 +13,7 @@ from aitune._base.host import timed
 from aitune._base.intercept import identity, intercepting, within
 from aitune._builtin.inspect.stopwatch import Stopwatch
 from aitune._builtin.optimize.placement import Placement
-from aitune._builtin.selection import note_shares, unbuildable, untunable, worth_tuning
+from aitune._builtin.selection import is_too_heavy_to_split, note_shares, unbuildable, untunable, worth_tuning
 from aitune._builtin.shared_weights.blocks import search_sharing_code
 from aitune._capture.recorder import Batches, copied, on_device_of
 from aitune._runtime.find import Place
@@ -64,7 +64,10 @@ class Descent:
 
     def _children(self, parents: Collection[WrapperState]) -> list[Place]:
         run = self._run
-        if not parents:
+        heavy = {wrapped for wrapped in parents if is_too_heavy_to_split(wrapped, run.searches)}
+        for name in sorted(wrapped.name for wrapped in heavy):
+            run.report.notes.append(f"{name} takes too much memory for its parts to be tried; tune it apart for that")
+        if not (parents := set(parents) - heavy):
             return []
         if run.config.seconds_left() <= 0:
             for wrapped in (wrapped for wrapped in parents if list(wrapped.module.children())):
