@@ -196,6 +196,21 @@ def test_streams_are_joined_by_their_products_only_along_the_tokens(options, pla
     assert changed(TwoStreams(*options), torch.randn(2, 6, 16), "join_streams") == places
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["split_linears", "join_streams"])
+@torch.no_grad()
+def test_the_later_rewrites_take_what_these_leave(name, dtype):
+    wide = nn.Linear(1024, 8)
+    model = (
+        TwoStreams(2) if name == "join_streams" else Function(lambda x: wide(torch.cat([x.repeat(1, 1, 32)] * 2, 2)))
+    )
+    model.wide = wide
+    model, x = model.to(dtype), torch.randn(2, 6, 16, dtype=dtype)
+    rewritten, counts = rewrite(torch.export.export(model, (x,)), REWRITES.keys() - {"merge_linears"})
+    assert counts[name]
+    torch.testing.assert_close(rewritten.module()(x), model(x), atol=0.03, rtol=0.03)
+
+
 def test_a_result_stays_contiguous():
     layer, x = nn.Conv2d(3, 5, 4, 4), torch.randn(2, 3, 8, 8)
     rewritten, counts = rewrite(torch.export.export(layer, (x,)), {"patches"})

@@ -85,7 +85,9 @@ def split_over_parts(editor: Editor) -> int:
     for joined in editor.find(aten.cat.default):
         parts, axis = arguments(joined).values()
         node = sole_user(joined, aten.linear.default)
-        if node is None or joined is not node.args[0] or axis not in (-1, example(joined).ndim - 1):
+        if node is None or any(other.meta.get("val") is None for other in (joined, node, *parts)):
+            continue  # what another rewrite made may have no stand-in
+        if joined is not node.args[0] or axis not in (-1, example(joined).ndim - 1):
             continue
         _, weight, bias = arguments(node).values()
         widths = [example(part).shape[-1] for part in parts]

@@ -12,10 +12,10 @@ _SPLITTING = (aten.view.default, aten.reshape.default, aten.unflatten.int)
 
 
 def join_in_place(editor: Editor) -> int:
-    """With the batch inside the tokens, each stream's product is one piece of the whole, and is written straight there."""
+    """With the batch inside the tokens, each stream's product is one piece of the whole, and is written there."""
     joins = {node: layers for node in editor.find(aten.cat.default) if (layers := _joined_layers(node))}
     products: dict[Node, Node] = {}
-    for x in dict.fromkeys(layer.args[0] for layers in joins.values() for layer in layers):
+    for x in dict.fromkeys(arguments(layer)["input"] for layers in joins.values() for layer in layers):
         layers = [node for node in editor.find(aten.linear.default) if node in x.users]
         rows = editor.insert(layers[0], _rows_by_token, x)
         for layer in layers:

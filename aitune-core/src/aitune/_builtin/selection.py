@@ -67,7 +67,7 @@ def untunable(searches: Searches) -> set[WrapperState]:
 
 
 def is_too_heavy_to_split(wrapped: WrapperState, searches: Searches) -> bool:
-    """Whether its calls take gigabytes, as its parts' samples then would, and a tunable module matters about as much."""
+    """Whether its calls take gigabytes, as its parts' samples would, and a tunable module matters about as much."""
     tasks = [search.task for search in searches[wrapped]]
     rivals = (
         sum(search.task.seconds for search in own if not search.task.findings.skip_reason)

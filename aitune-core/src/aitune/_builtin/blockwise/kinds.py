@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
@@ -26,6 +27,8 @@ from aitune._spec.tree import flatten, kind_of
 
 # Each costs an export and a compile job. A U-Net has about a dozen.
 MAX_KINDS = 16
+# More would show nothing new, and a denoiser's activations take seconds to copy.
+_CALLS_OF_A_FORM = 3
 _SETS_ATTRIBUTES = "its attributes are set while the model runs"
 
 
@@ -60,6 +63,18 @@ class _Group:
 
     recording: Recording
     names: list[str] = attrs.Factory(list)
+    _seen: collections.Counter[Hashable] = attrs.Factory(collections.Counter)
+
+    def add(self, args: tuple[Any, ...], kwargs: dict[str, Any], batch_size: int) -> None:
+        self._seen[form := (_form_of(args, kwargs), batch_size)] += 1
+        if self._seen[form] <= _CALLS_OF_A_FORM:
+            self.recording.add(args, kwargs, batch_size)
+
+
+def _form_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    """All of a call but its tensors' values."""
+    tensors, tree = flatten((args, kwargs))
+    return tree, tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in tensors)
 
 
 def survey(module: torch.nn.Module, graph: GraphSpec, data: Sequence[Sample], whole: Collection[str] = ()) -> Survey:
@@ -105,12 +120,11 @@ def _record(
         if name in found.reasons:
             return forward(*args, **kwargs)
         if name not in group_of:
-            tensors, tree = flatten((args, kwargs))
-            key = structure_of(blocks[name]), tree, tuple((t.shape, t.dtype, t.device) for t in tensors)
+            key = structure_of(blocks[name]), _form_of(args, kwargs)
             group_of[name] = groups.setdefault(key, _Group(Recording(blocks[name], budget)))
             group_of[name].names.append(name)
         if name == group_of[name].names[0]:
-            group_of[name].recording.add(args, kwargs, batch_size)
+            group_of[name].add(args, kwargs, batch_size)
         return forward(*args, **kwargs)
 
     for name in blocks:
