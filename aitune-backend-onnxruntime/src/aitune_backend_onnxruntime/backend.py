@@ -68,7 +68,7 @@ class ONNXRuntimeBackendConfig(BackendConfig):
 
     `quantization="int8dq"` runs matrix products in int8 on the CPU, with activations quantised on each call. `"int8"`
     runs convolutions so too, with ranges from the samples. `fp32_layers` names layers that either leaves alone.
-    `fuse` puts attention and normalisation into ONNX Runtime's own fused operators.
+    `fuse` puts attention and activations into ONNX Runtime's own fused operators.
     `enable_tf32` lets the CUDA provider compute fp32 products in TF32.
     """
 

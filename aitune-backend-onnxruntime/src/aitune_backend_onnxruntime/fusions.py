@@ -8,7 +8,7 @@ from typing import Any
 from aitune.plugin import OnnxSource
 
 
-def fuse(folder: Path, join_projections: bool) -> list[str]:
+def fuse(folder: Path, join_projections: bool, on_cpu: bool) -> list[str]:
     """Rewrite the model in `folder` if it has attention. Returns a note on what was fused.
 
     The quantisers leave an operator that holds Q, K and V's projections in fp32, so for them those stay matmuls.
@@ -29,9 +29,29 @@ def fuse(folder: Path, join_projections: bool) -> list[str]:
     if join_projections:
         counts |= {"projection biases": fuse_mha_bias(model), "projections": fuse_attention(model)}
     _drop_idle_reshapes(model)
+    if on_cpu:
+        counts["skip_layer_normalization"] -= _split_skip_norms(model)
     onnx_ir.save(model, folder / OnnxSource.MODEL, external_data=OnnxSource.WEIGHTS, size_threshold_bytes=1024)
     fused = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
     return [f"fused: {fused}"] if fused else []
+
+
+def _split_skip_norms(model: Any) -> int:
+    """The CPU kernel of a sum and its layer norm takes five times as long as the two apart."""
+    import onnx_ir
+    from onnx_ir.passes.common import NameFixPass
+
+    nodes = [node for node in model.graph if node.op_type == "SkipLayerNormalization"]
+    for node in nodes:
+        x, skip, gain, shift, bias = (*node.inputs, None, None)[:5]
+        tape, epsilon = onnx_ir.tape.Tape(), node.attributes.get_float("epsilon", 1e-12)
+        total = tape.op("Add", [x if bias is None else tape.op("Add", [x, bias]), skip])
+        normed = tape.op("LayerNormalization", [total, gain, shift], {"epsilon": epsilon})
+        # Its two other results are for training, and the fusion leaves them unused.
+        old, new = zip(*zip(node.outputs[::3], (normed, total), strict=False), strict=True)
+        onnx_ir.convenience.replace_nodes_and_values(model.graph, node, [node], tape.nodes, old, new)
+    NameFixPass()(model)
+    return len(nodes)
 
 
 def _drop_idle_reshapes(model: Any) -> None:

@@ -23,6 +23,8 @@ _Binding = tuple[Any, dict[str, tuple[torch.Size, int]]]
 _MAX_KNOWN_SHAPES = 4096
 # It would quantise a layer that was kept in fp32 between two in int8.
 _DISABLED_OPTIMIZERS = ("WeightBiasQuantization",)
+# As `fusions.py` says, its kernel is slower than the operators that it replaces.
+_DISABLED_ON_CPU = (*_DISABLED_OPTIMIZERS, "SkipLayerNormFusion")
 # ONNX Runtime's name for each element type, with torch's and the number in ONNX's TensorProto.
 _TYPES = {
     "tensor(float)": (torch.float32, 1),
@@ -64,8 +66,9 @@ def _open(path: Path, provider: str, device: torch.device, tf32: bool, engine_op
     try:
         # With its fallback, a provider that fails to start would give way to the CPU, and its error would be lost.
         chain = _chain(provider, device, tf32, engine_options)
+        disabled = _DISABLED_ON_CPU if provider == CPU else _DISABLED_OPTIMIZERS
         session = onnxruntime.InferenceSession(
-            str(path), options, providers=chain, enable_fallback=0, disabled_optimizers=_DISABLED_OPTIMIZERS
+            str(path), options, providers=chain, enable_fallback=0, disabled_optimizers=disabled
         )
     except Exception as error:  # ONNX Runtime's errors share no narrower class
         rangeless = tensorrt_provider.without_range(engine_options)

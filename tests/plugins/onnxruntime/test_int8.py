@@ -159,3 +159,15 @@ def test_the_offers_suit_the_model_and_the_device():
 
     assert (offered(mlp()), offered(convnet())) == (["int8dq"], ["int8"])
     assert offered(mlp(), "cuda") == offered(mlp().half()) == offered(Function(torch.relu)) == []
+
+
+@slow
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("quantization", [None, "int8dq"])
+def test_a_sum_and_its_norm_stay_apart_on_a_cpu(fuse, norm_first, quantization, kernels):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, norm_first=norm_first, layer_norm_eps=0.5)
+    model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval()
+    fast = tuned(model, torch.randn(4, 6, 16), ONNXRuntimeBackend(fuse=fuse, quantization=quantization))
+    assert_serves(fast, model, torch.randn(3, 6, 16), limit=0.1 if quantization else 1e-5)
+    assert (kernels()["LayerNormalization"], kernels()["SkipLayerNormalization"]) == (4, 0)
