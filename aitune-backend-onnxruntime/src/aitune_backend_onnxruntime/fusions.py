@@ -47,8 +47,9 @@ def _split_skip_norms(model: Any) -> int:
         tape, epsilon = onnx_ir.tape.Tape(), node.attributes.get_float("epsilon", 1e-12)
         total = tape.op("Add", [x if bias is None else tape.op("Add", [x, bias]), skip])
         normed = tape.op("LayerNormalization", [total, gain, shift], {"epsilon": epsilon})
-        # Its two other results are for training, and the fusion leaves them unused.
-        old, new = zip(*zip(node.outputs[::3], (normed, total), strict=False), strict=True)
+        # The sum is its optional fourth result. The two between are for training, and the fusion leaves them unused.
+        old = node.outputs[::3]
+        new = (normed, total)[: len(old)]
         onnx_ir.convenience.replace_nodes_and_values(model.graph, node, [node], tape.nodes, old, new)
     NameFixPass()(model)
     return len(nodes)

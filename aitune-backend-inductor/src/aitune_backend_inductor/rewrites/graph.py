@@ -15,6 +15,7 @@ from aitune_backend_inductor.torch_private import schema_arguments
 
 aten = torch.ops.aten
 HALF = (torch.float16, torch.bfloat16)
+RESHAPES = (aten.view.default, aten.reshape.default, aten.unflatten.int)
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -28,9 +29,19 @@ def example(node: Node) -> Any:
     return node.meta["val"]
 
 
+def have_examples(*nodes: Node) -> bool:
+    """What an earlier rewrite made may have none."""
+    return all(node.meta.get("val") is not None for node in nodes)
+
+
 def is_plain(node: Node) -> bool:
     """Whether its value is no tensor subclass, such as a quantised weight."""
     return type(example(node)).__module__.startswith("torch.")
+
+
+def is_input_matrix(node: Node) -> bool:
+    """Whether it is a plain matrix that the graph is given, as a weight or with each call."""
+    return node.op == "placeholder" and is_plain(node) and example(node).ndim == 2
 
 
 def sole_user(node: Node | None, *targets: Any) -> Node | None:

@@ -7,7 +7,18 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from aitune_backend_inductor.rewrites.graph import HALF, Editor, arguments, aten, example, is_plain, sole_user
+from aitune_backend_inductor.rewrites.graph import (
+    HALF,
+    RESHAPES,
+    Editor,
+    arguments,
+    aten,
+    example,
+    have_examples,
+    is_input_matrix,
+    is_plain,
+    sole_user,
+)
 from aitune_backend_inductor.torch_private import onednn_linear
 
 _ALIGNMENT = 8  # elements; attention kernels need their inputs to start on 16 bytes
@@ -42,8 +53,7 @@ def slice_up(editor: Editor, whole: Node, parts: list[Node]) -> None:
 
 
 def only_splits_last_axis(node: Node) -> bool:
-    views = (aten.view.default, aten.reshape.default, aten.unflatten.int)
-    split = all(user.target in views and example(user).ndim > example(node).ndim for user in node.users)
+    split = all(user.target in RESHAPES and example(user).ndim > example(node).ndim for user in node.users)
     return split and example(node).shape[-1] % _ALIGNMENT == 0
 
 
@@ -85,15 +95,15 @@ def split_over_parts(editor: Editor) -> int:
     for joined in editor.find(aten.cat.default):
         parts, axis = arguments(joined).values()
         node = sole_user(joined, aten.linear.default)
-        if node is None or any(other.meta.get("val") is None for other in (joined, node, *parts)):
-            continue  # what another rewrite made may have no stand-in
+        if node is None or not have_examples(joined, node, *parts):
+            continue
         if joined is not node.args[0] or axis not in (-1, example(joined).ndim - 1):
             continue
         _, weight, bias = arguments(node).values()
         widths = [example(part).shape[-1] for part in parts]
         are_wide = all(isinstance(width, int) and width >= _WIDE and width % _ALIGNMENT == 0 for width in widths)
         are_alike = all(example(part).dtype == example(node).dtype for part in parts)
-        if are_wide and are_alike and weight.op == "placeholder" and is_plain(weight) and example(weight).ndim == 2:
+        if are_wide and are_alike and is_input_matrix(weight):
             editor.replace(node, _summed_products, list(parts), weight, bias, widths)
             count += 1
     return count
@@ -103,7 +113,8 @@ def _summed_products(parts: list[Any], weight: Any, bias: Any, widths: list[int]
     total, start = None, 0
     for part, width in zip(parts, widths, strict=True):
         product = aten.linear.default(part, aten.slice.Tensor(weight, 1, start, start + width), None if start else bias)
-        total, start = product if total is None else aten.add.Tensor(total, product), start + width
+        total = product if total is None else aten.add.Tensor(total, product)
+        start += width
     return total
 
 
@@ -119,6 +130,7 @@ def suits_onednn(node: Node) -> bool:
     if node.target is not aten.linear.default or not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
         return False
     x, weight, _ = arguments(node).values()
-    values = [part.meta.get("val") for part in (node, x, weight)]  # an earlier rewrite's product has none
-    is_fp32 = all(value is not None and value.is_cpu and value.dtype == torch.float32 for value in values)
+    if not have_examples(node, x, weight):
+        return False
+    is_fp32 = all(value.is_cpu and value.dtype == torch.float32 for value in map(example, (node, x, weight)))
     return is_fp32 and is_plain(weight) and example(weight).ndim == 2 and example(x).ndim >= 2

@@ -6,9 +6,15 @@ from typing import Any
 
 from torch.fx import Node
 
-from aitune_backend_inductor.rewrites.graph import Editor, arguments, aten, example, is_plain
-
-_SPLITTING = (aten.view.default, aten.reshape.default, aten.unflatten.int)
+from aitune_backend_inductor.rewrites.graph import (
+    RESHAPES,
+    Editor,
+    arguments,
+    aten,
+    example,
+    have_examples,
+    is_input_matrix,
+)
 
 
 def join_in_place(editor: Editor) -> int:
@@ -49,11 +55,11 @@ def _layer_under(node: Any, heads_first: bool) -> Node | None:
         if node.target is not aten.transpose.int or {axis % 4 for axis in node.args[1:]} != {1, 2}:
             return None
         node = node.args[0]
-    if node.target not in _SPLITTING or node.args[0].target is not aten.linear.default:
+    if node.target not in RESHAPES or node.args[0].target is not aten.linear.default:
         return None
     layer: Node = node.args[0]
     x = arguments(layer)["input"]
-    if any(part.meta.get("val") is None for part in (x, layer, node)) or example(x).ndim != 3:
+    if not have_examples(x, layer, node) or example(x).ndim != 3:
         return None
     splits_features = str(example(node).shape[:2]) == str(example(layer).shape[:2])
     # Any other reader would need the input in its old order too.
@@ -62,10 +68,10 @@ def _layer_under(node: Any, heads_first: bool) -> Node | None:
 
 
 def _is_layer_on(node: Node, x: Node) -> bool:
-    if node.target is not aten.linear.default or node.meta.get("val") is None:
+    if node.target is not aten.linear.default or not have_examples(node):
         return False
     given, weight, _ = arguments(node).values()
-    return given is x and weight.op == "placeholder" and is_plain(weight) and example(weight).ndim == 2
+    return given is x and is_input_matrix(weight)
 
 
 def _rows_by_token(x: Any) -> Any:

@@ -21,6 +21,7 @@ from aitune._base.torch_private import defining_module
 from aitune._spec.calls import inference
 from aitune._spec.graph import GraphSpec, Sample, tracing_example
 from aitune._spec.state import preserved_state
+from aitune._spec.tree import TENSOR_TYPES
 
 _BUILT_IN_OPERATORS = ("aten", "prims", "higher_order", "quantized", "mkldnn")
 
@@ -75,7 +76,7 @@ def _own_storage(table: dict[str, Any]) -> Iterator[None]:
     views = {
         name: tensor
         for name, tensor in table.items()
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        if type(tensor) in TENSOR_TYPES
         and tensor.layout == torch.strided
         and (tensor.nbytes != tensor.untyped_storage().nbytes() or tensor.is_conj())
     }

@@ -10,12 +10,12 @@ from torch.overrides import TorchFunctionMode
 
 from aitune._backend.trace_copy import copy_for_tracing
 from aitune._spec.tensors import converted_copy, tensors_of
+from aitune._spec.tree import TENSOR_TYPES
 
 HALF = (torch.float16, torch.bfloat16)
 
 # With tensors of this many values, the blocks of other sizes in torch's cache would double the peak.
 _LARGE = 1 << 27
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DTYPE = torch.Tensor.dtype.__get__  # type: ignore[attr-defined]
 # What these say of a weight needs no copy of it.
 _METADATA = {
@@ -56,7 +56,8 @@ class _WideWeights(TorchFunctionMode):
 
     def _is_large(self, weight: torch.Tensor) -> bool:
         """As a vocabulary's weights are, which would take gigabytes."""
-        return id(weight) in self._weights and type(weight) in _PLAIN and weight.ndim == 2 and weight.numel() > _LARGE
+        is_plain_weight = id(weight) in self._weights and type(weight) in TENSOR_TYPES
+        return is_plain_weight and weight.ndim == 2 and weight.numel() > _LARGE
 
     def _widen(self, value: Any) -> Any:
         if type(value) in (list, tuple):

@@ -63,7 +63,7 @@ class Evaluator:
         if tolerance is not None:
             # A tolerance or a metric that the user gave means what it says.
             is_default = self.config.tolerance is None and tolerance.metric is None
-            noise = task.reference.noise
+            noise = task.reference.noise  # first: it sets `why_no_fp32`
             answers, why_no_fp32 = _answers(task, backend), task.reference.why_no_fp32
             try:
                 check = _judge(answers, tolerance, noise if is_default else 0.0)

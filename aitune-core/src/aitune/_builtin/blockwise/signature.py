@@ -33,6 +33,7 @@ class Signer:
 
     def __init__(self, spec: GraphSpec, shapes: Shapes) -> None:
         self._spec = spec
+        # Not `spec.synthetic`, which draws every value on the CPU.
         self._inputs = [
             torch.full(shape, tensor.fill, dtype=tensor.dtype, device=tensor.device)
             for tensor, shape in zip(spec.input_spec.tensors, shapes, strict=True)
