@@ -9,10 +9,11 @@ import signal
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from benchmarks.arena import Entry, compete
+from benchmarks.arena import Entry, compete, started
 from benchmarks.render import render, targets
 from benchmarks.results_file import RESULTS, write_results
 from benchmarks.suites import NEEDS_NO_GPU, SUITES
@@ -53,6 +54,10 @@ def _is_wanted(entry: Entry, options: argparse.Namespace) -> bool:
     return options.only in entry.case and (not options.contestant or entry.name in options.contestant)
 
 
+def _by_case(entries: list[Entry]) -> dict[str, dict[str, Any]]:
+    return {entry.case: {e.name: e.result for e in entries if e.case == entry.case} for entry in entries}
+
+
 def _run(names: list[str], options: argparse.Namespace) -> None:
     on_gpu = not set(names) <= set(NEEDS_NO_GPU)
     folder = Path(tempfile.mkdtemp(prefix="aitune-benchmark-"))
@@ -63,17 +68,11 @@ def _run(names: list[str], options: argparse.Namespace) -> None:
             if entry.builder.endswith(":optimized") or entry.arguments.get("way") == "ours":
                 entry.result["time_budget_s"] = entry.arguments.setdefault("time_budget_s", options.time_budget_s)
         parallel = options.parallel or (2 * (os.cpu_count() or 1) if on_gpu else 1)
-        for _ in compete(everyone, folder / "workers", parallel, options.build_limit_s):
-            for name, entries in suites.items():
-                cases = {entry.case: {e.name: e.result for e in entries if e.case == entry.case} for entry in entries}
-                write_results(options.results, name, cases, name not in NEEDS_NO_GPU)
+        with started(everyone, folder, options.logs) as workers:
+            for _ in compete(workers, parallel, options.build_limit_s):
+                for name, entries in suites.items():
+                    write_results(options.results, name, _by_case(entries), name not in NEEDS_NO_GPU)
     finally:
-        if options.logs:
-            with options.logs.open("a") as logs:
-                for worker in sorted(folder.glob("workers/*")):
-                    logs.write(f"== {(worker / 'name').read_text()}{(worker / 'log').read_text()}")
-                for log in sorted(folder.rglob("build.log")):
-                    logs.write(f"== {log.relative_to(folder)}\n{log.read_text(errors='replace')}")
         shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -42,15 +42,15 @@ class Entry:
     result: dict[str, Any] = field(default_factory=dict)
 
 
-class _Worker:
+class Worker:
     def __init__(self, entry: Entry, folder: Path) -> None:
         self.entry = entry
         folder.mkdir(parents=True)
-        (folder / "name").write_text(f"{entry.case}: {entry.name}\n")
         caches = {
             name: str(folder / name) for name in ("AITUNE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
         }
         with (folder / "log").open("w") as log:
+            print(f"{entry.case}: {entry.name}", file=log, flush=True)
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "benchmarks.worker"],
                 env={**os.environ, **caches, **_SETTINGS},
@@ -82,14 +82,35 @@ class _Worker:
         self._process.wait()
 
 
-def compete(entries: list[Entry], folder: Path, parallel: int, build_limit_s: float) -> Iterator[None]:
+@contextlib.contextmanager
+def started(entries: list[Entry], folder: Path, logs: Path | None) -> Iterator[list[Worker]]:
+    """A process for each entry, with its libraries imported and nothing on the GPU yet."""
+    workers: list[Worker] = []
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        workers.extend(Worker(entry, folder / "workers" / str(index)) for index, entry in enumerate(entries))
+        list(pool.map(lambda worker: worker.ask("import", worker.entry.builder), workers))
+        yield workers
+    finally:
+        for worker in workers:
+            worker.close()
+        pool.shutdown()
+        if logs:
+            _keep_logs(folder, logs)
+
+
+def _keep_logs(folder: Path, logs: Path) -> None:
+    with logs.open("a") as kept:
+        for log in (*sorted(folder.glob("workers/*/log")), *sorted(folder.rglob("build.log"))):
+            kept.write(f"== {log.relative_to(folder)}\n{log.read_text(errors='replace')}")
+
+
+def compete(workers: list[Worker], parallel: int, build_limit_s: float) -> Iterator[None]:
     """Fill in each entry's result. Yields whenever there is more that is worth keeping."""
-    workers: list[_Worker] = []
+    entries = [worker.entry for worker in workers]
     deadline = time.monotonic() + build_limit_s
     pool = ThreadPoolExecutor(parallel)
     try:
-        workers.extend(_Worker(entry, folder / str(index)) for index, entry in enumerate(entries))
-        list(pool.map(lambda worker: worker.ask("import", worker.entry.builder), workers))
         for stage in sorted({entry.stage for entry in entries}):
             list(pool.map(lambda w: w.build(deadline), [w for w in workers if w.entry.stage == stage]))
             waiting = {entry.case for entry in entries if entry.stage > stage}
@@ -101,7 +122,7 @@ def compete(entries: list[Entry], folder: Path, parallel: int, build_limit_s: fl
         pool.shutdown()  # only now: its threads wait for the workers
 
 
-def _finish(workers: list[_Worker], pool: ThreadPoolExecutor) -> Iterator[None]:
+def _finish(workers: list[Worker], pool: ThreadPoolExecutor) -> Iterator[None]:
     """Measure cases whose contestants are all built, and end those, which leaves later stages their memory."""
     ready = [worker for worker in workers if "failed" not in worker.entry.result]
     for case in dict.fromkeys(worker.entry.case for worker in workers):
@@ -119,7 +140,7 @@ def _finish(workers: list[_Worker], pool: ThreadPoolExecutor) -> Iterator[None]:
     yield
 
 
-def _weigh(workers: list[_Worker]) -> None:
+def _weigh(workers: list[Worker]) -> None:
     """What each holds on the GPU is what its end frees."""
     if workers:
         pynvml.nvmlInit()
@@ -139,8 +160,8 @@ def used_mb() -> float:
     return sum(pynvml.nvmlDeviceGetMemoryInfo(gpu).used for gpu in gpus) / 1e6
 
 
-def _measure(workers: list[_Worker]) -> None:
-    timings: dict[_Worker, list[float]] = {worker: [] for worker in workers}
+def _measure(workers: list[Worker]) -> None:
+    timings: dict[Worker, list[float]] = {worker: [] for worker in workers}
     for _ in range(ROUNDS):
         for worker in workers:
             if len(timings[worker]) < 5 or sum(timings[worker]) < ENOUGH_MS:

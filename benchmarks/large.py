@@ -17,7 +17,7 @@ import psutil
 import pynvml
 import torch
 
-from benchmarks.arena import Entry, compete, used_mb
+from benchmarks.arena import Entry, Worker, compete, started, used_mb
 from benchmarks.results_file import RESULTS, read_cases, write_results
 from benchmarks.suites import EAGER, LOADED, OURS
 
@@ -68,7 +68,7 @@ def _suits(way: str, model: str) -> bool:
 
 
 def _entry(model: str, way: str, folder: Path, options: argparse.Namespace) -> Entry:
-    arguments = {"way": way, "path": str(folder / "model.ait"), "tiny": options.tiny}
+    arguments = {"way": way, "path": str(folder / f"{model}.ait"), "tiny": options.tiny}
     if way == "ours" and options.time_budget_s:
         arguments["time_budget_s"] = options.time_budget_s
     case, builder, extras = MODELS[model], "large_contestants:language_model", []
@@ -81,7 +81,9 @@ def _entry(model: str, way: str, folder: Path, options: argparse.Namespace) -> E
     return Entry(case, WAYS[way], builder, arguments, extras=tuple(extras))
 
 
-def _measure(entries: list[Entry], options: argparse.Namespace) -> None:
+def _measure(workers: list[Worker], options: argparse.Namespace) -> None:
+    entries = [worker.entry for worker in workers]
+
     def write() -> None:
         cases = read_cases(options.results, "large")
         for entry in entries:
@@ -91,19 +93,20 @@ def _measure(entries: list[Entry], options: argparse.Namespace) -> None:
             cases.setdefault(entry.case, {})[entry.name] = result
         write_results(options.results, "large", cases, ON_GPU)
 
-    with tempfile.TemporaryDirectory(prefix="aitune-benchmark-") as folder:
-        try:
-            with _watching_memory(entries[0].result if len(entries) == 1 else {}):
-                for _ in compete(entries, Path(folder), len(entries), options.build_limit_s):
-                    write()
+    with _watching_memory(entries[0].result if len(entries) == 1 else {}):
+        for _ in compete(workers, len(workers), options.build_limit_s):
             write()
-        finally:
-            if options.logs:
-                with options.logs.open("a") as logs:
-                    for log in (*Path(folder).glob("*/log"), *sorted(Path(folder).rglob("build.log"))):
-                        entry = entries[int(log.relative_to(folder).parts[0])]
-                        logs.write(f"== {entry.case}: {entry.name}: {log.relative_to(folder)}\n")
-                        logs.write(log.read_text(errors="replace"))
+    write()
+
+
+def _run(workers: list[Worker], options: argparse.Namespace) -> None:
+    peers = [worker for worker in workers if options.together and worker.entry.name not in (OURS, LOADED)]
+    for worker in (worker for worker in workers if worker not in peers):
+        _measure([worker], options)
+        if worker.entry.name == LOADED:
+            Path(worker.entry.arguments["path"]).unlink(missing_ok=True)  # the next model's needs the room
+    if peers:
+        _measure(peers, options)
 
 
 def _options() -> argparse.Namespace:
@@ -137,17 +140,18 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the worker ends, and its log is kept
     if ON_GPU:
         pynvml.nvmlInit()
-    peers = []
-    for model in options.models:
-        with tempfile.TemporaryDirectory(prefix="aitune-benchmark-", dir=options.checkpoints) as folder:
-            for way in (way for way in WAYS if way in options.ways and _suits(way, model)):
-                entry = _entry(model, way, Path(folder), options)
-                if options.together and way not in ("ours", "loaded"):
-                    peers.append(entry)
-                else:
-                    _measure([entry], options)
-    if peers:
-        _measure(peers, options)
+    with (
+        tempfile.TemporaryDirectory(prefix="aitune-benchmark-") as folder,
+        tempfile.TemporaryDirectory(prefix="aitune-benchmark-", dir=options.checkpoints) as checkpoints,
+    ):
+        entries = [
+            _entry(model, way, Path(checkpoints), options)
+            for model in options.models
+            for way in WAYS
+            if way in options.ways and _suits(way, model)
+        ]
+        with started(entries, Path(folder), options.logs) as workers:
+            _run(workers, options)
 
 
 if __name__ == "__main__":
