@@ -164,7 +164,7 @@ def _measure(workers: list[Worker]) -> None:
     timings: dict[Worker, list[float]] = {worker: [] for worker in workers}
     for _ in range(ROUNDS):
         for worker in workers:
-            if len(timings[worker]) < 5 or sum(timings[worker]) < ENOUGH_MS:
+            if len(timings[worker]) < 3 or sum(timings[worker]) < ENOUGH_MS:
                 reply = worker.ask("turn", TURN_SECONDS)
                 timings[worker].extend(reply) if isinstance(reply, list) else worker.entry.result.update(reply)
     for worker in (worker for worker in workers if "failed" not in worker.entry.result):

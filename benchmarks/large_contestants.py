@@ -34,7 +34,7 @@ CALLS: dict[str, dict[str, Any]] = {
 }
 IMAGE_SIZES, VIDEO_SIZES = [(1024, 1024), (768, 1344)], [(480, 832), (624, 624)]
 TINY_SIZES = [(64, 64), (32, 96)]
-TUNING_STEPS, NEW_TOKENS = 4, 64
+TUNING_STEPS, NEW_TOKENS, STEP_SECONDS = 4, 64, 2.0
 _REPEATED = ("TransformerBlock", "ResnetBlock2D")
 
 
@@ -112,7 +112,8 @@ def pipeline(model: str, way: str, path: str, tiny: bool, sizes: int, **tune_opt
             return tensors
 
         with one_at_a_time():
-            for _ in range(3):
+            end = time.perf_counter() + STEP_SECONDS
+            while time.perf_counter() < end:
                 call(callback_on_step_end=note, output_type="latent")
         steps = [[b - a for a, b in itertools.pairwise(run)] for run in ends]
         return 1e3 * sum(statistics.median(itertools.chain(*steps[size::sizes])) for size in range(sizes))

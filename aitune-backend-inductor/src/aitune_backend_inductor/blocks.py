@@ -28,6 +28,7 @@ from aitune.plugin import (
 )
 from aitune_backend_inductor import shared_weights
 from aitune_backend_inductor.aot import GROUP, TorchInductorAotBackend
+from aitune_backend_inductor.attention_kernels import is_outrun
 from aitune_backend_inductor.plugin_rewrites import offered_rewrites
 from aitune_backend_inductor.rewrites.graph import HALF, aten, example
 from aitune_backend_inductor.rewrites.linears import suits_onednn
@@ -47,7 +48,7 @@ class BlockCompiler(TorchInductorAotBackend):
 
     `attention` is "cudnn", "flash", or None for torch's choice. `fused` moves activations into the matmul before them,
     has a norm read each row once, and copies nothing together around a matmul. A variant declines a block in which its
-    own choice changes nothing.
+    own choice changes nothing, or is seen to lose.
     """
 
     backend_id = TorchInductorAotBackend.backend_id
@@ -66,6 +67,8 @@ class BlockCompiler(TorchInductorAotBackend):
         changed = _FUSABLE if self.fused else {aten.scaled_dot_product_attention.default}
         if self.is_variant and not any(node.target in changed for node in nodes):
             raise BackendUnavailableError("the block has no operator that this variant changes")
+        if self.is_variant and self.attention and not self.fused and is_outrun(self.attention, nodes, device):
+            raise BackendUnavailableError(f"{self.attention} attention is far slower at the block's sizes")
         job = super().make_job(module, graph_spec, data, device, cache_dir)
         switches = decode_constant(job.options["switches"])
         if self.attention == "cudnn":

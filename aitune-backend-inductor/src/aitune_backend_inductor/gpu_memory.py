@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import tempfile
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import filelock
 import torch
 from torch.export import ExportedProgram
 
-from aitune_backend_inductor.torch_private import traced_bytes
+from aitune_backend_inductor.torch_private import traced_shape
 
 # With one activation this large, a run takes gigabytes. They are small change beside this many times as much.
 _HEAVY_BYTES, _SMALL_CHANGE = 256 << 20, 40
@@ -22,7 +23,8 @@ _LONGEST_WAIT_S = 60.0
 def largest_activation(program: ExportedProgram) -> int:
     """Its bytes."""
     values = (node.meta.get("val") for node in program.graph.nodes if node.op == "call_function")
-    return max((traced_bytes(value) for value in values if isinstance(value, torch.Tensor)), default=0)
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    return max((math.prod(traced_shape(tensor)) * tensor.element_size() for tensor in tensors), default=0)
 
 
 @contextlib.contextmanager

@@ -215,10 +215,10 @@ def surround_autotuning(context: Callable[[], contextlib.AbstractContextManager[
     PythonWrapperCodegen.generate_and_run_autotune_block = surrounded  # type: ignore[method-assign]
 
 
-def traced_bytes(value: torch.Tensor) -> int:
-    """Of a traced tensor, at the sizes that it was traced with. 0 where they depend on data."""
-    count: Any = value.numel()
-    return int(count if isinstance(count, int) else count.node.hint or 0) * value.element_size()
+def traced_shape(value: torch.Tensor) -> list[int]:
+    """The sizes that a tensor was traced with. 0 where they depend on data."""
+    sizes: Sequence[Any] = value.shape
+    return [int(size if isinstance(size, int) else size.node.hint or 0) for size in sizes]
 
 
 def leave_triton_unread() -> None:

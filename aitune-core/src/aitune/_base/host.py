@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import itertools
 import platform
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,6 +22,8 @@ from aitune._base import plugins
 _INSTRUCTIONS = re.compile(r"s?sse.*|avx.*|amx.*|fma|f16c|bmi\d|popcnt|movbe|gfni|asimd.*|sve.*|bf16|i8mm")
 # A cache that is this many times smaller than the GPU's spare memory is in nobody's way.
 _SMALL_CACHE = 4
+# Less than a CUDA context is not worth the wait for the GPU.
+_MUCH_GROWTH = 512 << 20
 
 
 def checked_device(device: str | int | torch.device) -> torch.device:
@@ -107,6 +110,15 @@ def release_memory(device: torch.device) -> None:
     """Give a GPU's memory back: compiled code allocates beside torch's cache, and cannot reuse it."""
     if device.type == "cuda":
         gc.collect()
+        torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def giving_back(device: torch.device) -> Iterator[None]:
+    """Empty torch's cache afterwards if it grew much. Each stream and each CUDA graph would add as much again."""
+    before = torch.cuda.memory_reserved(device) if device.type == "cuda" else None
+    yield
+    if before is not None and torch.cuda.memory_reserved(device) - before > _MUCH_GROWTH:
         torch.cuda.empty_cache()
 
 

@@ -21,7 +21,7 @@ from aitune._backend.job import Job
 from aitune._backend.recipe import Recipe
 from aitune._backend.registry import build_backend, module_for, unbuilt_copy
 from aitune._base.events import Event, emit, phase
-from aitune._base.host import MemoryMeter, release_memory
+from aitune._base.host import MemoryMeter, giving_back, release_memory
 from aitune._base.oom import is_out_of_memory
 from aitune._base.output import control_output
 from aitune._base.text import printable, slug
@@ -201,7 +201,7 @@ class Search:
             return None
         _ = task.reference.noise  # now, so that its time and memory are no candidate's
         meter = MemoryMeter(task.device)
-        with preserved_state([task.module]):
+        with preserved_state([task.module]), giving_back(task.device):
             with self._phase(recipe, "build"):
                 data = task.build_data()
                 # In no local variable, which the traceback of a failure would keep alive.

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from aitune.plugin import CudaGraphs
+from aitune.plugin import CudaGraphs, capture_cuda_graph
 from aitune.torch.backend import TorchEagerBackend
 from support import Function, served, tuned
 
@@ -22,3 +22,14 @@ def test_a_few_long_kernels_on_much_memory_get_a_graph_only_on_request(required,
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: replays.append(replay(self)))
     torch.testing.assert_close(fast(x), few_long_kernels(x))
     assert served(fast) == (1, 0) and len(replays) == required
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_capture_does_not_hold_the_memory_of_its_warm_up_too():
+    x, activation = torch.rand(1 << 14, 8, device="cuda"), 1 << 30
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    capture_cuda_graph(lambda: few_long_kernels(x), x.device)
+    assert activation < torch.cuda.max_memory_reserved() - before < 2 * activation

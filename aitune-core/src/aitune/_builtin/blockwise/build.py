@@ -115,7 +115,7 @@ class KindBuild:
     def _fastest(
         self, built: list[Backend], eager: Weightless, graph: GraphSpec, samples: list[list[torch.Tensor]], size: int
     ) -> Backend:
-        """The first, unless another is as accurate, and faster by more than the noise. Raises if all are wrong."""
+        """The first, unless another is as accurate, and likely to be faster. Raises if all are wrong."""
         usable = [tensors for tensors in samples if all(b.accepts_shapes(shapes_of(tensors)) for b in built)]
         if not usable:
             return built[0]
@@ -136,7 +136,7 @@ class KindBuild:
         best = 0
         for index in range(1, len(accurate)):
             ratio, noise = gain(timings[best], timings[index])
-            if ratio > noise:
+            if ratio > math.sqrt(noise):  # both are built and correct, so a wrong guess costs next to nothing
                 best = index
         return built[accurate[best]]
 

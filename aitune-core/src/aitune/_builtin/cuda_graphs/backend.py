@@ -19,7 +19,7 @@ from aitune._backend.backend import Backend, FlatBackend, Requirements
 from aitune._backend.job import Job
 from aitune._backend.recipe import Recipe, readers, recipe_of
 from aitune._backend.registry import load_backend, runner_of, save_backend
-from aitune._base.host import release_memory, synchronize, timed
+from aitune._base.host import giving_back, release_memory, synchronize, timed
 from aitune._base.text import summary
 from aitune._base.threads import CaptureTurns, replay
 from aitune._base.torch_private import borrowed, raw_stream
@@ -234,9 +234,10 @@ class CudaGraphs(FlatBackend, ReplaysGraphs, FollowsChanges):
 
         with torch.inference_mode(False), torch.no_grad():
             may_skip = not (self.required or _key(tensors) in self._ladder)
-            if may_skip and gains_nothing(functools.partial(self._direct, tensors), self._device):
-                self._captures.discard(_key(tensors))
-                return
+            with giving_back(self._device):
+                if may_skip and gains_nothing(functools.partial(self._direct, tensors), self._device):
+                    self._captures.discard(_key(tensors))
+                    return
             inputs = [self._buffer(index, tensor) for index, tensor in enumerate(tensors)]
             self._captures.capture(_key(tensors), run, buffers)
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from aitune._base.host import make_room
+from aitune._base.host import giving_back, make_room
 from aitune._base.threads import other_threads
 from aitune._base.torch_private import abandon_capture, clear_cublas_workspaces
 
@@ -64,7 +64,7 @@ def capture_cuda_graph(
 ) -> tuple[torch.cuda.CUDAGraph, T]:
     """Run `function` once to warm it up, then capture it. Returns the graph and the result that replays overwrite.
 
-    Unlike `torch.cuda.graph`, this empties the cache only if memory is short, and a failure leaves CUDA usable.
+    Unlike `torch.cuda.graph`, this empties the cache only where that frees much, and a failure leaves CUDA usable.
     """
     pool = pool or torch.cuda.graph_pool_handle()
     with _one_at_a_time, torch.cuda.device(device):
@@ -72,8 +72,9 @@ def capture_cuda_graph(
         side.wait_stream(caller)
         try:
             with torch.cuda.stream(side):
-                function()
-                clear_cublas_workspaces()
+                with giving_back(device):
+                    function()
+                    clear_cublas_workspaces()
                 make_room(device)
                 graph = torch.cuda.CUDAGraph()
                 with _waits_raise(), own_casts():
