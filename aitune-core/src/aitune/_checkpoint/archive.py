@@ -7,12 +7,14 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import zipfile
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from aitune._base.files import CHUNK
+from aitune._base.files import CHUNK, file_sha256
 from aitune._base.text import summary
 from aitune._checkpoint.storage import Location
 from aitune.errors import AITuneError, CheckpointError
@@ -28,29 +30,52 @@ MAX_FILES = 100_000
 MAX_EXPANSION, _SMALL = 20, 64 << 20
 
 
-def _copy_hashing(source: IO[bytes], target: IO[bytes]) -> str:
-    state = hashlib.sha256()
-    while chunk := source.read(CHUNK):
-        state.update(chunk)
-        target.write(chunk)
-    return state.hexdigest()
+def write_archive(path: Path, contents: Path, manifest: dict[str, Any]) -> tuple[str, str]:
+    """Pack every file under `contents`, and add the manifest to both. Returns the checkpoint's id and its sha256.
+
+    Hashing takes as long as copying, so two threads do it meanwhile: one for the members, one for the whole.
+    """
+    members = {file.relative_to(contents).as_posix(): file for file in sorted(contents.rglob("*")) if file.is_file()}
+    whole = hashlib.sha256()
+    with path.open("wb") as target, path.open("rb", buffering=0) as written, _helper() as own, _helper() as follower:
+
+        def hash_up_to(end: int) -> None:
+            while chunk := written.read(min(CHUNK, end - written.tell())):
+                whole.update(chunk)
+
+        def follow() -> Future[None]:
+            target.flush()  # a member's header is rewritten when it ends, and nothing before it changes again
+            return follower.submit(hash_up_to, target.tell())
+
+        digests, followed = own.map(file_sha256, members.values()), []
+        with zipfile.ZipFile(target, "w") as archive:
+            for name, file in members.items():
+                with file.open("rb") as source, archive.open(name, "w", force_zip64=True) as member:
+                    shutil.copyfileobj(source, member, CHUNK)
+                followed.append(follow())
+            files = {
+                name: {"sha256": digest, "size": file.stat().st_size}
+                for (name, file), digest in zip(members.items(), digests, strict=True)
+            }
+            text = json.dumps({"format": FORMAT, **manifest, "files": files}, allow_nan=False).encode()
+            _parse(text)  # what could not be read again is not written
+            archive.writestr(MANIFEST, text)
+        followed.append(follow())
+        (contents / MANIFEST).write_bytes(text)
+        os.fsync(target.fileno())
+        for step in followed:
+            step.result()
+    return _id_of(text), whole.hexdigest()
 
 
-def write_archive(path: Path, contents: Path, manifest: dict[str, Any]) -> str:
-    """Pack every file under `contents`, and add the manifest to both. Returns the checkpoint's id."""
-    files = {}
-    with zipfile.ZipFile(path, "w") as archive:
-        for file in sorted(file for file in contents.rglob("*") if file.is_file()):
-            name = file.relative_to(contents).as_posix()
-            with file.open("rb") as source, archive.open(name, "w", force_zip64=True) as member:
-                files[name] = {"sha256": _copy_hashing(source, member), "size": source.tell()}
-        text = json.dumps({"format": FORMAT, **manifest, "files": files}, allow_nan=False).encode()
-        _parse(text)  # what could not be read again is not written
-        archive.writestr(MANIFEST, text)
-    (contents / MANIFEST).write_bytes(text)
-    with path.open("rb") as written:
-        os.fsync(written.fileno())
-    return _id_of(text)
+@contextlib.contextmanager
+def _helper() -> Iterator[ThreadPoolExecutor]:
+    """One thread. An error or Ctrl-C does not wait for the work that it has not begun."""
+    pool = ThreadPoolExecutor(1, "aitune-hash")
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _id_of(manifest: bytes) -> str:

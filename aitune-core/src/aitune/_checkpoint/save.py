@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from aitune._base.files import file_sha256, replacing
+from aitune._base.files import replacing
 from aitune._base.host import describe_host, device_of
 from aitune._base.text import printable
 from aitune._cache.fingerprint import structure_key
@@ -67,9 +67,9 @@ def save(obj: Any, path: str | os.PathLike[str], storage: LocalTorchStorage | No
 def pack(contents: Path, manifest: dict[str, Any], location: Location) -> str:
     """Replace the archive and its sums with those of `contents`, a staging folder. Returns the checkpoint's id."""
     packed = contents.with_name("archive")
-    checkpoint_id = write_archive(packed, contents, manifest)
+    checkpoint_id, digest = write_archive(packed, contents, manifest)
     with replacing(location.sums) as sums:
-        sums.write_text(sums_line(file_sha256(packed), location.archive.name), encoding="utf-8")
+        sums.write_text(sums_line(digest, location.archive.name), encoding="utf-8")
         # In this order, a kill at any point leaves an archive with its own sums or with none.
         location.sums.unlink(missing_ok=True)
         packed.replace(location.archive)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 from collections.abc import Callable, Container, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +22,8 @@ from aitune._spec.tensors import ATTRIBUTES, TensorRef, tensor_refs
 from aitune._spec.tree import TENSOR_TYPES
 from aitune.errors import CheckpointError
 
-# Saving and loading hold one shard in memory at a time.
-SHARD_BYTES = 64 << 20
+# Loading holds one shard in memory at a time, and saving one for each writer.
+SHARD_BYTES, _WRITERS = 64 << 20, 4
 # These have to exist in the model. Others, such as a cache that a first call made, are added to it.
 _REQUIRED = ("parameter", "buffer")
 _KINDS = (*_REQUIRED, "non-persistent buffer", "attribute")
@@ -81,13 +83,27 @@ def save_weights(parts: dict[str, torch.nn.Module], folder: Path) -> dict[str, A
     for name, part in parts.items():
         if any(isinstance(value, torch.ScriptObject) for value in vars(part).values()):
             raise CheckpointError(f"{name or 'The model'} cannot be saved: it keeps its weights in a packed form.")
-    (folder / "weights").mkdir()
-    for index, shard in enumerate(shards):
-        path = folder / f"weights/{index:05}.safetensors"
-        save_file(dict(_storable(shard)), path)
-        path.chmod(folder.stat().st_mode & 0o666)  # the library's own mode would keep a server's user out
+    _write_shards(shards, folder)
     training = [name for name, part in parts.items() if part.training]
     return {"tensors": list(entries.values()), "modules": list(parts), "training": training, "extra_state": extra}
+
+
+def _write_shards(shards: list[dict[str, torch.Tensor]], folder: Path) -> None:
+    def write(index: int, tensors: dict[str, torch.Tensor]) -> None:
+        path = folder / f"weights/{index:05}.safetensors"
+        save_file(tensors, path)
+        path.chmod(folder.stat().st_mode & 0o666)  # the library's own mode would keep a server's user out
+
+    (folder / "weights").mkdir()
+    with ThreadPoolExecutor(_WRITERS, "aitune-save") as pool:
+        writing: collections.deque[Future[None]] = collections.deque()
+        for index, shard in enumerate(shards):
+            if len(writing) == _WRITERS:
+                writing.popleft().result()
+            # Copied from the GPU in this thread, whose stream may still be writing them.
+            writing.append(pool.submit(write, index, dict(_storable(shard))))
+        for future in writing:
+            future.result()
 
 
 def _extra_state(name: str, part: torch.nn.Module) -> Any:
