@@ -11,6 +11,7 @@ from torch import nn
 
 import aitune.torch as ait
 from aitune._runtime import audit
+from aitune._runtime.finite import Totals
 from aitune.plugin import Precision, Transformed
 from aitune.torch.backend import TorchEagerBackend
 from support import Function, Snapshot, mlp, served, tuned, wakes_torch_threads
@@ -49,6 +50,17 @@ def test_a_large_result_is_checked_in_any_layout_while_torchs_threads_sleep(wron
     result[-1, -len(wrong) :] = torch.tensor(wrong)
     assert torch.equal(fast(x), model(x))
     assert ait.stats(fast) == {"tuned": 1, "checked": 0, "fallback": 1, "reasons": {NON_FINITE: 1}}
+
+
+@pytest.mark.parametrize("layout", [lambda x: x, lambda x: x[1:], lambda x: x[:, ::2]], ids=["whole", "tail", "gaps"])
+@pytest.mark.parametrize(
+    ("last", "is_finite"), [(-3e38, True), (3e38, True), (math.nan, False), (-math.nan, False), (-math.inf, False)]
+)
+def test_a_small_result_is_finite_up_to_the_largest_floats(layout, last, is_finite):
+    result = layout(torch.ones(4, 5))
+    assert Totals(result).are_finite(masks=False)
+    result[-1, -1] = last
+    assert Totals(result).are_finite(masks=False) == is_finite
 
 
 @pytest.mark.gpu

@@ -22,6 +22,7 @@ READ_SCALAR = "aten::_local_scalar_dense"
 
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
+dict_version: Callable[[Any], int] = torch._C._dynamo.guards.dict_version
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 

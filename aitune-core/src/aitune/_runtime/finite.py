@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
+import sys
 import threading
 from typing import Any
 
@@ -18,6 +20,7 @@ _NARROW = (torch.float16, torch.bfloat16)
 SUMMED = frozenset((*_NARROW, torch.float32, torch.float64))
 # Torch shares a sum of more values than the first among its threads. One thread sums the second in a millisecond.
 _SHARED_FROM, _WORTH_SHARING = 1 << 15, 1 << 22
+_TOP_BYTE = 3 if sys.byteorder == "little" else 0
 
 
 @functools.cache
@@ -48,7 +51,8 @@ class Totals:
             if tensor.requires_grad:  # a weight or an input that is handed through
                 tensor = tensor.detach()
             if not tensor.is_cuda:
-                self._sums.append(_sum_on_host(tensor))
+                if not _is_plainly_finite(tensor):
+                    self._sums.append(_sum_on_host(tensor))
             elif not torch.cuda.is_current_stream_capturing():  # a replay of the caller's graph could not act on it
                 self._sum_on_gpu(tensor, torch.float32 if dtype in _NARROW else dtype)
 
@@ -67,6 +71,21 @@ class Totals:
         for part in self._sums:
             total += part.item()
         return is_finite_total(total, masks)
+
+
+def _is_plainly_finite(tensor: torch.Tensor) -> bool:
+    """By the top byte of each value, which is under 0x7F, sign aside, up to 1e38.
+
+    After a model has run, the code of torch's sum is in no cache, and takes as long as this does on 30,000 values.
+    """
+    if tensor.dtype is not torch.float32 or type(tensor) is not torch.Tensor or not tensor.is_cpu:
+        return False
+    if tensor.layout is not torch.strided or tensor.numel() >= _SHARED_FROM or not tensor.is_contiguous():
+        return False
+    if not (address := tensor.data_ptr()):  # torch's lazy zeros have no memory
+        return False
+    top: Any = (ctypes.c_char * tensor.nbytes).from_address(address)[_TOP_BYTE::4]
+    return 0x7F not in top and 0xFF not in top
 
 
 def _sum_on_host(tensor: torch.Tensor) -> Any:

@@ -13,6 +13,7 @@ from aitune._base.plugins import prefixes
 from aitune._base.torch_private import CHILDREN, HOOK_TABLES, MEMBER_TABLES, global_hook_tables, version_of
 from aitune._runtime.graph_checks import GraphChecks
 from aitune._runtime.optimizers import StepAlarm
+from aitune._runtime.snapshots import Snapshots
 from aitune._runtime.witness import Witness
 from aitune._spec.attributes import Table, are_equal, attribute_tables, nested_tables, snapshot, user_hooks, values_of
 from aitune._spec.tensors import ATTRIBUTES, distinct, tensor_refs
@@ -52,7 +53,7 @@ class Watch:
         self._retrace, self.epoch, self._unclear_changes = retrace, 0, 0
         self._tables = self._find_tables()
         self._live = [live for *_, live in self._tables]
-        self._copies = list(map(snapshot, self._live))
+        self._snapshots = Snapshots(self._live, list(map(snapshot, self._live)))
         self._refused: list[tuple[list[Table], Change]] = []
         refs = tensor_refs(self._parts.items())
         tensors = [ref.tensor for ref in refs if ref.table != ATTRIBUTES or (ref.prefix, ref.name) not in volatile]
@@ -66,6 +67,7 @@ class Watch:
         self._kept_alive = [tensor.detach() for tensor in self._tensors]
         self.witness = Witness(self._tensors if values else ())
         self._values, self._edited_values = self.witness.original, b""
+        self._scanned = [*self._tensors, *self._addresses, *self._live]
         self._hooks, self._lock = self._current_hooks(), threading.RLock()
 
     @property
@@ -103,11 +105,12 @@ class Watch:
 
     def change(self, replayed: GraphChecks | None = None) -> Change | None:
         """`replayed` are the checks of a CUDA graph, if one has just gathered the witness."""
+        self._scanned.copy()  # fetches these objects into a cold cache all at once, where the loops would wait for each
         if list(map(version_of, self._versioned)) != self._versions or self._optimizer.rang:
             return Change("its weights were edited", lasting=True)
         if list(map(_data_ptr, self._tensors)) != self._addresses:
             return Change("its weights were moved or converted", lasting=True)
-        if not are_equal(self._live, self._copies):
+        if not self._snapshots.are_current():
             with self._lock:
                 if change := self._explain():
                     return change
@@ -128,7 +131,7 @@ class Watch:
 
     def _explain(self) -> Change | None:
         now: list[Any] = list(map(snapshot, self._live))
-        copies: list[Any] = self._copies
+        copies: list[Any] = self._snapshots.copies
         ignored, unclear = prefixes("aitune_ignored_attributes"), []
         for (prefix, kind, _), live, old in zip(self._tables, now, copies, strict=True):
             if kind == _NESTED and not are_equal(live, old):
@@ -155,13 +158,14 @@ class Watch:
                 return change
             self.epoch += 1
             now += self._follow_new_tables()
-        self._copies = now
+        self._snapshots = Snapshots(self._live, now)
         return None
 
     def _examine(self, where: str, now: list[Table]) -> Change | None:
         """Whether an unclear change alters what the module computes. A state that did is not traced again."""
         for state, change in self._refused:
-            if are_equal(state, now[: len(state)]) and are_equal(now[len(state) :], self._copies[len(state) :]):
+            known = len(state)
+            if are_equal(state, now[:known]) and are_equal(now[known:], self._snapshots.copies[known:]):
                 return change
         if self._unclear_changes >= MAX_EPOCHS:
             return Change(f"{where} keeps changing")
