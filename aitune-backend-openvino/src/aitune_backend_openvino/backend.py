@@ -37,12 +37,22 @@ _GUARD = "shapes.json"
 _TOLERANCES = {"fp32": None, "bf16": 0.05, "int8": 0.1}
 # A smaller model's call is mostly overhead, of which OpenVINO has the most, so it is not worth a build.
 _OFFERED_FROM_WEIGHTS = 500_000
+# Code for fixed shapes holds the weights a second time, and gains the less the larger they are.
+_COPIED_UP_TO_WEIGHTS = 64_000_000
 # A deep model's error in bf16 is about 1e-2, so at the default tolerance the choice of samples would decide.
 _BF16_OFFERED_FROM = 2e-2
 
 
 def _fp32_weights(module: torch.nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters() if weight.dtype == torch.float32 and weight.ndim > 1)
+
+
+def _usual_shapes(module: torch.nn.Module, graph: GraphSpec) -> list[list[int]] | None:
+    """Those of the smallest tuned batch, if only the batch varies. Code for fixed shapes is up to a tenth faster."""
+    if _fp32_weights(module) > _COPIED_UP_TO_WEIGHTS or not all(axis.per_batch for axis in graph.axes.values()):
+        return None
+    sizes = {name: min(graph.batch_sizes) * axis.per_batch for name, axis in graph.axes.items()}
+    return list(map(list, graph.shapes(sizes)))
 
 
 def _check_precision(_: object, __: object, value: str) -> None:
@@ -116,6 +126,7 @@ class OpenVINOBackend(CompiledBackend):
         source.guard.save(cache_dir / _GUARD)
         entry, outputs = "aitune_backend_openvino.job:compile_model", (MODEL, WEIGHTS, NOTES, *source.outputs)
         options = {"source": source.options, "precision": precision, "weight_bits": self.config.weight_bits}
+        options["usual_shapes"] = _usual_shapes(module, graph_spec)
         return Job(entry, cache_dir, source.files, outputs, options, str(device), source.imports)
 
     def _check_cpu(self) -> None:

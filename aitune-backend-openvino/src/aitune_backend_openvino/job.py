@@ -10,24 +10,29 @@ from aitune.plugin import OnnxSource
 from aitune_backend_openvino.int8 import quantize
 from aitune_backend_openvino.limits import check_model
 from aitune_backend_openvino.runtime import core, library
-from aitune_backend_openvino.session import Session
+from aitune_backend_openvino.session import USUAL_SHAPES, Session
 
 MODEL, WEIGHTS, NOTES = "model.xml", "model.bin", "notes.json"
 
 
-def compile_model(folder: Path, source: dict[str, Any], precision: str, weight_bits: int) -> None:
+def compile_model(
+    folder: Path, source: dict[str, Any], precision: str, weight_bits: int, usual_shapes: list[list[int]] | None
+) -> None:
     example = OnnxSource.convert(folder, source)
     try:
-        notes = _write_model(folder, precision, weight_bits)
+        notes = _write_model(folder, precision, weight_bits, usual_shapes)
     finally:
         for name in (OnnxSource.MODEL, OnnxSource.WEIGHTS):
             (folder / name).unlink()
     (folder / NOTES).write_text(json.dumps(notes))
     # Run it here first: a crash would otherwise end the user's process.
-    Session(folder / MODEL, len(example), precision == "bf16")(example)
+    session = Session(folder / MODEL, len(example), precision == "bf16")
+    session(example)
+    if usual_shapes:
+        session([x[tuple(map(slice, shape))].contiguous() for x, shape in zip(example, usual_shapes, strict=True)])
 
 
-def _write_model(folder: Path, precision: str, weight_bits: int) -> list[str]:
+def _write_model(folder: Path, precision: str, weight_bits: int, usual_shapes: list[list[int]] | None) -> list[str]:
     import onnx_ir
 
     source = onnx_ir.load(folder / OnnxSource.MODEL)
@@ -36,6 +41,8 @@ def _write_model(folder: Path, precision: str, weight_bits: int) -> list[str]:
     if precision == "int8":
         model, note = quantize(model, source, OnnxSource.calibration(folder), weight_bits)
         notes.append(note)
+    if usual_shapes and model.is_dynamic():
+        model.set_rt_info(json.dumps(usual_shapes), USUAL_SHAPES)
     library().save_model(model, folder / MODEL, compress_to_fp16=False)
     return notes
 

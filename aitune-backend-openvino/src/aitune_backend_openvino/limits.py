@@ -13,6 +13,8 @@ from aitune.errors import NotCoveredError
 
 # fp32 holds every integer up to this.
 _LARGEST_INTEGER = 2**24
+# Python goes through this many before NumPy's reductions have been fetched into a cold cache.
+_FEW_VALUES = 128
 _OVERFLOWING = ("BitShift", "MatMul", "Mul", "Pow", "ReduceProd")
 # Their results are sizes or positions, however large their inputs' values are.
 _COUNTING = ("ArgMax", "ArgMin", "NonZero", "Shape", "Size")
@@ -25,7 +27,10 @@ def check_input(array: np.ndarray) -> None:
 
 
 def check_integers(array: np.ndarray) -> None:
-    if array.dtype.kind in "iu" and array.size and max(int(array.max()), -int(array.min())) >= _LARGEST_INTEGER:
+    if array.dtype.kind not in "iu" or not array.size:
+        return
+    values = array.ravel().tolist() if array.size <= _FEW_VALUES else [int(array.min()), int(array.max())]
+    if max(max(values), -min(values)) >= _LARGEST_INTEGER:
         raise NotCoveredError("it has an integer of 2**24 or more, which OpenVINO may round")
 
 

@@ -3,17 +3,41 @@
 from __future__ import annotations
 
 import ctypes
+import json
 import os
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from aitune.plugin import OnnxSource
 from aitune_backend_openvino.limits import check_input, check_integers
-from aitune_backend_openvino.runtime import core
+from aitune_backend_openvino.runtime import core, library
+
+# The key, among a saved model's notes, of the input shapes that get code of their own.
+USUAL_SHAPES = "aitune_usual_shapes"
+
+
+class _Compiled:
+    def __init__(self, model: Any, settings: dict[str, Any]) -> None:
+        self.model = core().compile_model(model, "CPU", settings)
+        self._tensor = library().Tensor
+        self._idle: list[Any] = []
+
+    def __call__(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        try:
+            request = self._idle.pop()  # one that no other thread is using
+        except IndexError:
+            request = self.model.create_infer_request()
+        # Given the arrays, `infer` would spend 0.1 ms on finding out what they are.
+        for index, array in enumerate(inputs):
+            request.set_input_tensor(index, self._tensor(array, shared_memory=True))
+        outputs = list(request.infer().values())  # copies, since the request writes its next ones in the same place
+        self._idle.append(request)
+        return outputs
 
 
 class Session:
@@ -29,30 +53,26 @@ class Session:
             "NUM_STREAMS": 1,
             "ENABLE_CPU_PINNING": False,  # it would pin the caller's thread too
         }
-        self._model = core().compile_model(str(path), "CPU", settings)
-        names = OnnxSource.input_names(inputs)
-        self._positions = [next(i for i, name in enumerate(names) if name in port.names) for port in self._model.inputs]
-        self._idle: list[Any] = []
+        model, names = core().read_model(path), OnnxSource.input_names(inputs)
+        self._positions = [next(i for i, name in enumerate(names) if name in port.names) for port in model.inputs]
+        self._general = self._usual = _Compiled(model, settings)
+        self._usual_shapes = None
+        if model.has_rt_info(USUAL_SHAPES):
+            shapes = json.loads(model.get_rt_info(USUAL_SHAPES).astype(str))
+            self._usual_shapes = [tuple(shapes[position]) for position in self._positions]
+            model.reshape(dict(enumerate(map(library().PartialShape, map(list, self._usual_shapes)))))
+            self._usual = _Compiled(model, settings)
         _sessions.add(self)
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        inputs = [tensors[position].detach().numpy() for position in self._positions]
+        inputs = [tensors[position].numpy(force=True) for position in self._positions]
         for array in inputs:
             check_input(array)
-        request = self._idle_request()
-        # The results are copies, since the request writes its next ones into the same memory.
-        outputs = request.infer(inputs, share_inputs=True).to_tuple()
-        self._idle.append(request)
+        is_usual = [array.shape for array in inputs] == self._usual_shapes
+        outputs = (self._usual if is_usual else self._general)(inputs)
         for array in outputs:
             check_integers(array)
-        return [torch.from_numpy(array) for array in outputs]
-
-    def _idle_request(self) -> Any:
-        """One that no other thread is using."""
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return self._model.create_infer_request()
+        return list(map(torch.from_numpy, outputs))
 
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()

@@ -33,7 +33,7 @@ def _quick_jobs():
 
 def layers_by_precision(built):
     """What the CPU really runs, after OpenVINO's own optimisers."""
-    facts = [op.get_rt_info() for op in built._session._model.get_runtime_model().get_ops()]
+    facts = [op.get_rt_info() for op in built._session._general.model.get_runtime_model().get_ops()]
     layers = [fact for fact in facts if fact["layerType"].astype(str) in ("Convolution", "FullyConnected")]
     return collections.Counter(fact["runtimePrecision"].astype(str).replace("u8", "i8") for fact in layers)
 
@@ -50,11 +50,31 @@ def test_bert_serves_new_batches_lengths_and_padding():
 
 
 @slow
+def test_the_smallest_tuned_batch_has_code_for_its_shape_after_a_load_too():
+    model = mlp()
+    fast = tuned(model, torch.randn(8, 8), OpenVINOBackend(), batch_sizes=[2, 4])
+    loaded = ait.load(mlp(), ait.save(fast, "model.ait"))
+    for rows in (1, 2, 4, 2):
+        assert_serves(loaded, model, torch.randn(rows, 8))
+    session = built_directly(OpenVINOBackend(), model, torch.randn(8, 8), batch_sizes=[2, 4])._session
+    assert list(session._usual.model.input().shape) == [2, 8]
+    session([torch.randn(2, 8)])
+    assert session._usual._idle and not session._general._idle
+
+
+@slow
+def test_text_of_many_lengths_has_one_copy_of_the_weights():
+    dataset = [{name: batch[0] for name, batch in tokens(1, length).items()} for length in (5, 6, 9)]
+    session = built_directly(OpenVINOBackend(), small_bert(), dataset, batch_sizes=[1])._session
+    assert session._usual is session._general
+
+
+@slow
 @pytest.mark.skipif("avx512f" not in cpu_features(), reason="what OpenVINO fuses depends on the CPU")
 def test_attention_runs_as_one_kernel():
     batch = tokens(2, 6)
     batch["attention_mask"][0, 4:] = 0
-    runtime = built_directly(OpenVINOBackend(), small_bert(), batch)._session._model.get_runtime_model()
+    runtime = built_directly(OpenVINOBackend(), small_bert(), batch)._session._general.model.get_runtime_model()
     assert "Softmax" not in {op.get_rt_info()["layerType"].astype(str) for op in runtime.get_ops()}
 
 
@@ -72,9 +92,10 @@ def test_unused_inputs_numbers_and_results_that_are_booleans_repeats_inputs_or_s
 
 
 @slow
-def test_eager_answers_only_the_calls_whose_values_openvino_would_change():
+@pytest.mark.parametrize("width", [4, 400])
+def test_eager_answers_only_the_calls_whose_values_openvino_would_change(width):
     model = Function(lambda x, i: (x.relu(), i.sum(1)))
-    x, i = torch.randn(2, 4), torch.randint(9, (2, 4))
+    x, i = torch.randn(2, 4), torch.randint(9, (2, width))
     fast = tuned(model, {"x": x, "i": i}, OpenVINOBackend())
     for call in ((x * torch.nan, i), (x, i + 2**40), (x, torch.full_like(i, 2**23 + 1))):
         torch.testing.assert_close(fast(x=call[0], i=call[1]), model(*call), equal_nan=True)
