@@ -125,12 +125,12 @@ class OneDnnVariant(BlockCompiler):
 
 
 class PluginVariant(BlockCompiler):
-    """With another plugin's rewrite. It declines a block that the rewrite does not suit."""
+    """`base` after another plugin's rewrite. It declines a block that the rewrite does not suit."""
 
     backend_id = TorchInductorAotBackend.backend_id
 
-    def __init__(self, name: str) -> None:
-        super().__init__()
+    def __init__(self, name: str, base: BlockCompiler) -> None:
+        super().__init__(base.attention, base.fused)
         self.config = attrs.evolve(self.config, plugin_rewrites=(name,))
 
     def describe(self) -> str:
@@ -176,9 +176,10 @@ def _is_half(target: Target) -> bool:
 def _blockwise(target: Target, is_half: bool, min_share: float = _MIN_SHARE) -> Blockwise:
     if target.device.type == "cpu":
         return Blockwise(BlockCompiler(), [OneDnnVariant()], min_share=min_share)
-    first, *variants = _gpu_compilers(target) if target.device.type == "cuda" and is_half else [BlockCompiler()]
-    variants[:0] = map(PluginVariant, offered_rewrites(target.device))
-    return Blockwise(first, variants, min_share=min_share, max_unrolled=_MAX_UNROLLED)
+    own = _gpu_compilers(target) if target.device.type == "cuda" and is_half else [BlockCompiler()]
+    # On the most fused of them, so that a plugin's gain adds to theirs.
+    rewritten = [PluginVariant(name, own[-1]) for name in offered_rewrites(target.device)]
+    return Blockwise(own[0], [*rewritten, *own[1:]], min_share=min_share, max_unrolled=_MAX_UNROLLED)
 
 
 def _gpu_compilers(target: Target) -> list[BlockCompiler]:

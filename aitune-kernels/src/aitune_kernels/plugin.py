@@ -24,6 +24,7 @@ from aitune.plugin import (
 )
 from aitune_kernels.layers import Int4Linear, Int8Linear
 from aitune_kernels.matmuls import is_bound_by_weights
+from aitune_kernels.pairs import may_rotate_pairs
 from aitune_kernels.selections import only_selects
 from aitune_kernels.transform import QuantizedWeights
 
@@ -35,7 +36,10 @@ _BY_BLOCK_BYTES = 4 << 30
 
 @hookimpl
 def aitune_graph_rewrites() -> list[GraphRewrite]:
-    return [GraphRewrite(_REWRITE, "aitune_kernels.rewrites:rewrite", _suits, ("cuda",))]
+    return [
+        GraphRewrite(_REWRITE, "aitune_kernels.rewrites:rewrite", _suits, ("cuda",)),
+        GraphRewrite("rotary_kernel", "aitune_kernels.rewrites.rotary:rewrite", may_rotate_pairs, ("cuda",)),
+    ]
 
 
 def _suits(program: torch.export.ExportedProgram) -> bool:

@@ -13,15 +13,9 @@ from torch.fx import Node
 from aitune_kernels.graph import RESHAPES, aten, call, example, is_static, operator_of, replace, same_sizes, sole_user
 from aitune_kernels.matmuls import Matmul, few_row_matmuls
 from aitune_kernels.ops.linear import MAX_WEIGHTS
-from aitune_kernels.rewrites.patterns import match
+from aitune_kernels.rewrites.patterns import RMS_NORMS, match
 from aitune_kernels.tiling import LinearProblem, linear_tiles
 
-_MEAN_SQUARE = (aten.mean, (aten.pow, "x", 2), [-1], True)
-_RMS_NORMS = [
-    (aten.mul, "gain", (aten.mul, "x", (aten.rsqrt, (aten.add, _MEAN_SQUARE, "eps")))),
-    (aten.mul, "gain", (aten.mul, "x", (aten.pow, (aten.add, _MEAN_SQUARE, "eps"), -0.5))),
-    (aten.rms_norm, "x", ["width"], "gain", "eps"),
-]
 _LAYER_NORMS = [
     (aten.layer_norm, "x", ["width"], "gain", "shift"),
     (aten.layer_norm, "x", ["width"], "gain", "shift", "eps"),
@@ -94,7 +88,7 @@ def _after_reshapes(node: Any) -> Any:
 
 
 def _norm(node: Node) -> _Input | None:
-    if found := match(node, *_RMS_NORMS):
+    if found := match(node, *RMS_NORMS):
         norm = _Input(found["x"], "rms", found["gain"], None, found["eps"])
     elif found := match(node, *_LAYER_NORMS):
         norm = _Input(found["x"], "layer", found["gain"], found["shift"], found.get("eps", _LAYER_NORM_EPS))

@@ -15,6 +15,12 @@ from aitune_kernels.graph import CASTS, FLOATS, aten, example, operator_of
 
 Captures = dict[str, Any]
 
+_MEAN_SQUARE = (aten.mean, (aten.pow, "x", 2), [-1], True)
+RMS_NORMS = [
+    (aten.mul, "gain", (aten.mul, "x", (aten.rsqrt, (aten.add, _MEAN_SQUARE, "eps")))),
+    (aten.mul, "gain", (aten.mul, "x", (aten.pow, (aten.add, _MEAN_SQUARE, "eps"), -0.5))),
+    (aten.rms_norm, "x", ["width"], "gain", "eps"),
+]
 _COMMUTATIVE = (aten.add, aten.mul)
 
 
@@ -30,7 +36,7 @@ def match(node: Node, *patterns: Any) -> Captures | None:
     return None
 
 
-def _uncast(value: Any, dtypes: tuple[torch.dtype, ...]) -> Any:
+def uncast(value: Any, dtypes: tuple[torch.dtype, ...]) -> Any:
     while operator_of(value) in CASTS and example(value).dtype in dtypes:
         source = example(value.args[0])
         if source.dtype not in FLOATS or source.device != example(value).device:
@@ -40,7 +46,7 @@ def _uncast(value: Any, dtypes: tuple[torch.dtype, ...]) -> Any:
 
 
 def _match(value: Any, pattern: Any, captures: Captures, dtypes: tuple[torch.dtype, ...]) -> Captures | None:
-    value = _uncast(value, dtypes)
+    value = uncast(value, dtypes)
     if isinstance(pattern, str):
         return {**captures, pattern: value} if captures.get(pattern, value) == value else None
     if isinstance(pattern, list):
