@@ -15,11 +15,12 @@ import attrs
 import torch
 
 from aitune._backend.flat import FlatModule
+from aitune._backend.lengths import symbolic_lengths, takes_length
 from aitune._backend.shape_guard import ShapeGuard, all_nodes
 from aitune._backend.trace_copy import copy_for_tracing
 from aitune._base.torch_private import defining_module
 from aitune._spec.calls import inference
-from aitune._spec.graph import GraphSpec, Sample, tracing_example
+from aitune._spec.graph import GraphSpec, Sample, Shapes, cloned, shapes_of, tracing_example
 from aitune._spec.state import preserved_state
 from aitune._spec.tree import TENSOR_TYPES
 
@@ -89,27 +90,66 @@ def _own_storage(table: dict[str, Any]) -> Iterator[None]:
         table.update(views)
 
 
-_recent: weakref.WeakKeyDictionary[GraphSpec, tuple[weakref.ref[torch.nn.Module], Exported]] = (
+_recent: weakref.WeakKeyDictionary[GraphSpec, tuple[weakref.ref[torch.nn.Module], Shapes, Exported]] = (
     weakref.WeakKeyDictionary()
 )
 
 
 def export_graph(module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample]) -> Exported:
     """Export with every varying axis dynamic where the module allows it, once for all backends that ask."""
-    if graph_spec in _recent and _recent[graph_spec][0]() is module:
-        return _recent[graph_spec][1]
     example = tracing_example(graph_spec, data)
+    shapes = shapes_of(example)
+    if (recent := _recent.get(graph_spec)) and recent[0]() is module and recent[1] == shapes:
+        return recent[2]
+    exported = _freest_export(module, graph_spec, example)
+    tuned = graph_spec.at_batch_sizes(data, graph_spec.batch_sizes)
+    if tuned and not any(exported.guard.accepts(shapes_of(graph_spec.tensors(sample))) for sample in tuned):
+        # It holds only for a batch that was made up to keep that axis free.
+        exported = _freest_export(module, graph_spec, tracing_example(graph_spec, tuned))
+    if graph_spec.origin() is module:
+        _recent[graph_spec] = weakref.ref(module), shapes, exported
+    return exported
+
+
+def _freest_export(module: torch.nn.Module, graph: GraphSpec, example: list[torch.Tensor]) -> Exported:
+    exported = _export(module, graph, example)
+    if fixed := _count_fixed(graph, exported.guard):
+        with contextlib.suppress(Exception):  # the module may need its lengths as ints
+            if _takes_length(module, graph, example):
+                with symbolic_lengths():
+                    other = _export(module, graph, example)
+                if _count_fixed(graph, other.guard) < fixed:
+                    return other
+    return exported
+
+
+def _export(module: torch.nn.Module, graph: GraphSpec, example: list[torch.Tensor]) -> Exported:
     dynamic = tuple(
         {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)}
-        for spec in graph_spec.input_spec.tensors
+        for spec in graph.input_spec.tensors
     )
+    with _to_trace(module, graph) as flat:
+        program = torch.export.export(flat, tuple(example), dynamic_shapes=(dynamic,))
+    return Exported(program, example, ShapeGuard.of(program, example))
+
+
+def _takes_length(module: torch.nn.Module, graph: GraphSpec, example: list[torch.Tensor]) -> bool:
+    with _to_trace(module, graph) as flat:
+        return takes_length(lambda: flat.forward(*map(cloned, example)))
+
+
+@contextlib.contextmanager
+def _to_trace(module: torch.nn.Module, graph: GraphSpec) -> Iterator[FlatModule]:
     # The copy shares buffers and settings objects, and tracing may leave its stand-in tensors in those.
     with preserved_state([traced := copy_for_tracing(module)], attributes=True), inference():
-        program = torch.export.export(FlatModule(traced, graph_spec), tuple(example), dynamic_shapes=(dynamic,))
-    exported = Exported(program, example, ShapeGuard.of(program, example))
-    if graph_spec.origin() is module:
-        _recent[graph_spec] = weakref.ref(module), exported
-    return exported
+        yield FlatModule(traced, graph)
+
+
+def _count_fixed(graph: GraphSpec, guard: ShapeGuard) -> int:
+    """The varying sizes that the module made tracing fix. A size of 1 is fixed in any case."""
+    shapes = zip(graph.input_spec.tensors, guard.sizes, strict=True)
+    sizes = [size for spec, shape in shapes for axis, size in zip(spec.shape, shape, strict=True) if axis in graph.axes]
+    return sum(isinstance(size, int) and size > 1 for size in sizes)
 
 
 def forget_export(graph_spec: GraphSpec) -> None:

@@ -26,6 +26,7 @@ class Recipe:
     builds_alone: bool = False
     named: bool = False  # by the user, so its own default tolerance applies
     offered: Backend | None = None  # the stack that it was read from, while it is unchanged
+    batch_size: int | None = None  # it is built and timed for this size alone
 
     def changed(self, **parts: Any) -> Recipe:
         return attrs.evolve(self, offered=None, **parts)

@@ -43,9 +43,10 @@ class Task:
         with phase("reference", self.name, self.spec.name):
             return Reference(self.module, self.spec, self.samples, self.batch_sizes, self.probe_seconds)
 
-    def build_data(self) -> list[Sample]:
+    def build_data(self, batch_size: int | None = None) -> list[Sample]:
         """Copies that a backend may edit."""
-        return [*self.reference.samples(), *(self.spec.sample(list(map(cloned, call))) for call in self.calibration)]
+        data = [*self.reference.samples(), *(self.spec.sample(list(map(cloned, call))) for call in self.calibration)]
+        return self.spec.at_batch_sizes(data, [batch_size]) if batch_size else data
 
     @property
     def buckets(self) -> list[Bucket]:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
+import attrs
+
 from aitune._backend.backend import Backend
 from aitune._backend.job import Job, Outcome
 from aitune._backend.job_pool import JobPool, capacity, reserve
@@ -46,7 +48,30 @@ def benchmark_all(search: Search, backends: Sequence[Backend] | None) -> dict[in
     for recipe in _prepared(search, recipes, ahead=True):
         search.evaluate(recipe)
         search.release(set(recipes) - set(search.best.values()))
+    _build_for_refused_sizes(search)
     return search.best
+
+
+def _build_for_refused_sizes(search: Search) -> None:
+    """An export may hold for one batch size alone, as where the module loops over its batch. Others get their own."""
+    copies = [
+        attrs.evolve(recipe, batch_size=size, group=None)
+        for recipe in dict.fromkeys(search.best.values())
+        for size in _refused_sizes(search, recipe)
+    ]
+    for copy in copies:
+        search.add(copy)
+    for copy in _prepared(search, copies, ahead=True):
+        search.evaluate(copy)
+        search.release(search.progress.keys() - search.best.values())
+
+
+def _refused_sizes(search: Search, recipe: Recipe) -> list[int]:
+    progress, probes = search.progress[recipe], search.task.reference.by_batch_size
+    backend = progress.backend
+    if not (backend and (backend.ahead_of_time or backend.guards_shapes) and any(progress.beats_eager.values())):
+        return []
+    return [size for size, probe in probes.items() if not backend.accepts_shapes(probe.shapes)]
 
 
 def _worth_compiling_first(search: Search, recipes: Sequence[Recipe]) -> Recipe | None:
@@ -63,8 +88,9 @@ def evaluate_in_turn(search: Search, backends: Sequence[Backend] | None) -> Iter
     for recipe in _prepared(search, search.add_candidates(backends), ahead=False):
         search.best = {}
         search.evaluate(recipe)
+        _build_for_refused_sizes(search)
         yield recipe
-        search.release([recipe])
+        search.release([recipe, *search.best.values()])
 
 
 def _prepared(search: Search, recipes: Sequence[Recipe], ahead: bool) -> Iterator[Recipe]:

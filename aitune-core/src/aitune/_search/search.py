@@ -113,6 +113,8 @@ class Search:
         own_key = key_of(stack, tolerance)
         # A strategy may have widened the axes since the graph was keyed, and some builds hold their ranges.
         key = digest(task.cache_key or self._graph_key, list(task.spec.axes.values()), own_key or len(self.progress))
+        if recipe.batch_size:
+            key = digest(key, recipe.batch_size)
         trial = Trial(name, "skipped", "an earlier candidate was selected")
         self.progress[recipe] = Progress(trial, tolerance, task.folder / f"{slug(name)}-{key[:12]}", bool(own_key))
         return self.progress[recipe]
@@ -184,7 +186,7 @@ class Search:
             self.fail(recipe, BackendUnavailableError(reason))
         elif type(backend).compile_jobs is not Backend.compile_jobs:
             with self._phase(recipe, "prepare"):
-                module, data = module_for(backend, task.module), task.build_data()
+                module, data = module_for(backend, task.module), task.build_data(recipe.batch_size)
                 jobs = backend.compile_jobs(module, task.spec, data, task.device, progress.folder)
         return jobs
 
@@ -203,12 +205,14 @@ class Search:
         meter = MemoryMeter(task.device)
         with preserved_state([task.module]), giving_back(task.device):
             with self._phase(recipe, "build"):
-                data = task.build_data()
+                data = task.build_data(recipe.batch_size)
                 # In no local variable, which the traceback of a failure would keep alive.
                 progress.backend = build_backend(
                     progress.backend, task.module, task.spec, data, task.device, progress.folder
                 )
-                self.update(recipe, candidate=str(progress.backend.describe()), notes=progress.backend.report_notes())
+                apart = [f"built for batch {recipe.batch_size} apart"] if recipe.batch_size else []
+                notes = [*apart, *progress.backend.report_notes()]
+                self.update(recipe, candidate=str(progress.backend.describe()), notes=notes)
             if progress.stage is not Stage.ENDED:
                 self.verify(recipe)
                 self.update(recipe, peak_memory_bytes=meter.peak())
@@ -255,6 +259,8 @@ class Search:
         progress, won, problem = self.progress[recipe], [], "it accepts none of the batch sizes"
         for bucket in self.task.buckets:
             size, best = bucket.batch_size, self.best.get(bucket.batch_size)
+            if recipe.batch_size not in (None, size):
+                continue
             if variant.check.tolerance and self.task.reference.by_batch_size[size].shapes not in variant.verified:
                 continue
             try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -159,6 +159,9 @@ class GraphSpec:
     def batch_size(self, shapes: Shapes) -> int:
         axis, sizes = self.batch_axis, self.sizes(shapes)
         return max(1, sizes[axis.name] // axis.per_batch) if axis and sizes else self.batch_sizes[0]
+
+    def at_batch_sizes(self, data: Sequence[Sample], sizes: Collection[int]) -> list[Sample]:
+        return [sample for sample in data if self.batch_size(shapes_of(self.tensors(sample))) in sizes]
 
     def widen_batch(self, batch_size: int) -> None:
         """Make the learned batch axes reach `batch_size`."""

@@ -26,7 +26,7 @@ from aitune._builtin.blockwise.weights import weights_of
 from aitune._builtin.shared_weights.weightless import with_weights
 from aitune._runtime.follow import FollowsChanges
 from aitune._spec.codec import decode_graph, encode_graph
-from aitune._spec.graph import GraphSpec, Sample
+from aitune._spec.graph import GraphSpec, Sample, Shapes
 from aitune.errors import BackendUnavailableError
 
 
@@ -58,6 +58,7 @@ class Blockwise(Backend, FollowsChanges):
         self.ahead_of_time, self.guards_shapes = backend.ahead_of_time, backend.guards_shapes
         self._builds: list[KindBuild] | None = None
         self._notes: list[str] = []
+        self._refused: set[int] = set()  # batch sizes at which every block would run eager
 
     @staticmethod
     def count_repeats(module: torch.nn.Module) -> int:
@@ -126,6 +127,7 @@ class Blockwise(Backend, FollowsChanges):
             raise errors[0]
         self._require_enough(exposed, self._survey, [code.kind for code in bindings])
         self._notes = self._describe_build(bindings)
+        self._refused = {size for b in builds for size in b.refused} - {size for b in builds for size in b.served}
         return self._bind(module, graph_spec, bindings)
 
     def _require_enough(self, module: torch.nn.Module, found: Survey, kinds: Iterable[Kind]) -> None:
@@ -165,6 +167,9 @@ class Blockwise(Backend, FollowsChanges):
         if not any(bindings.values()):
             return None
         return copy.copy(self)._bind(module, self.graph_spec, bindings)  # noqa: SLF001 (an instance of this class)
+
+    def accepts_shapes(self, shapes: Shapes) -> bool:
+        return not self._refused or self.graph_spec.batch_size(shapes) not in self._refused
 
     def make_runner(self, graph_spec: GraphSpec) -> Runner:
         return graph_spec.caller(self._copy.forward)

@@ -60,6 +60,7 @@ class KindBuild:
     def __init__(self, kind: Kind, samples: list[Sample], device: torch.device) -> None:
         self.kind, self._samples, self._device = kind, samples, device
         self._variants: list[_Variant] = []
+        self.served, self.refused = set[int](), set[int]()  # the batch sizes of its samples, once it is finished
 
     def _call(self, module: torch.nn.Module) -> tuple[Weightless, GraphSpec, list[Sample]]:
         spec, weights = self.kind.spec, weights_of(module.get_submodule(self.kind.blocks[0]))
@@ -110,6 +111,8 @@ class KindBuild:
             raise errors[0]
         best = self._fastest(built, weightless, graph, list(map(graph.tensors, samples)), batch_size)
         layout = weights_of(module.get_submodule(self.kind.blocks[0])).layout
+        for shapes in (shapes_of(graph.tensors(sample)) for sample in samples):
+            (self.served if best.accepts_shapes(shapes) else self.refused).add(graph.batch_size(shapes))
         return KindCode(self.kind, layout, best, runner_of(best, graph))
 
     def _fastest(

@@ -84,6 +84,9 @@ def survey(module: torch.nn.Module, graph: GraphSpec, data: Sequence[Sample], wh
     for group in _most_repeated(groups, lambda group: group.names, found):
         if names := [name for name in group.names if name not in stateful]:
             for task in learn_tasks(blocks[names[0]], names[0], group.recording, {}, may_split=False):
+                # The others were made up, and a block that can be exported for only one should have a real one.
+                tuned = tuple(size for size in task.spec.batch_sizes if size in graph.batch_sizes)
+                task.spec.batch_sizes = tuned or task.spec.batch_sizes
                 _add_kinds(found, task, {name: blocks[name] for name in names})
     kept = _most_repeated(list(found.kinds), lambda kind: kind.blocks, found)
     found.kinds = {kind: found.kinds[kind] for kind in kept}

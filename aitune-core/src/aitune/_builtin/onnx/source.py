@@ -91,20 +91,20 @@ class OnnxSource:
         for spec in (*graph_spec.input_spec.tensors, *outputs):
             if spec.dtype.is_complex:
                 raise BackendUnavailableError(f"ONNX runtimes take and return no complex tensors, such as {spec}")
-        example = tracing_example(graph_spec, data)
+        exported = export_graph(module, graph_spec, data) if use_dynamo else None
+        example = exported.example if exported else tracing_example(graph_spec, data)
         save_file(dict(zip(cls.input_names(len(example)), example, strict=True)), folder / _EXAMPLE)
         files, int8 = [_EXAMPLE], fp32_layers is not None
         options = {"use_dynamo": use_dynamo, "opset_version": opset_version, "outputs": len(outputs), "int8": int8}
         if fp32_layers is not None:
             write_calibration(module, graph_spec, data, folder, fp32_layers)
             files += CALIBRATION_FILES
-        if not use_dynamo:
+        if exported is None:
             _trace(module, graph_spec, example, folder, opset_version)
             # A tracer records no assumptions. The check by value on each new shape is what catches them.
             sizes: list[list[Any]] = [list(spec.shape) for spec in graph_spec.input_spec.tensors]
             guard = ShapeGuard([list(tensor.shape) for tensor in example], sizes, [])
             return cls((*files, _TRACED, _TRACED_WEIGHTS), options, (), guard, False)
-        exported = export_graph(module, graph_spec, data)
         sized = _sized_by_inputs(exported.program)
         if int8 and reuse.reuse_conversion(exported.program, opset_version, folder):
             return cls((*files, *reuse.FILES), options, (), exported.guard, sized)

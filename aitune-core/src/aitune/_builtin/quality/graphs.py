@@ -52,8 +52,9 @@ class Build:
 class QuantizedGraph:
     """Builds and times quantisations beside `exact`, the plan that `search` selected."""
 
-    def __init__(self, wrapped: WrapperState, search: Search, exact: Plan, deadline: float) -> None:
+    def __init__(self, wrapped: WrapperState, search: Search, exact: Plan, deadline: float, usual_size: int) -> None:
         self.wrapped, self.exact_search, self.exact = wrapped, search, exact
+        self._only_size = usual_size if _has_code_of_its_own(exact, usual_size) else None
         config = attrs.evolve(
             search.config, tolerance=LOSSY.limit, metric=LOSSY.metric, deadline=deadline, check_correctness=True
         )
@@ -75,7 +76,8 @@ class QuantizedGraph:
         with announced(search.task.name, search.task.spec.name), diverted(), inference(search.task.spec.autocast):
             search.open(cache_dir)
             kept = self._most_sensitive(offer, math.ceil(kept_share * self.layer_count))
-            recipe, search.best = recipe_of(offer.make(kept), min_seconds=offer.min_seconds), {}
+            recipe = recipe_of(offer.make(kept), min_seconds=offer.min_seconds, batch_size=self._only_size)
+            search.best = {}
             search.add(recipe)
             if search.config.seconds_left() > offer.min_seconds:
                 run_compile_jobs(search, recipe)
@@ -131,6 +133,12 @@ class QuantizedGraph:
                 report.trials[index] = attrs.evolve(trial, status="slower", serves=(), reason=f"beaten by {name}")
         report.trials[build.index] = attrs.evolve(build.trial, status="selected", serves=serves)  # type: ignore[arg-type]
         report.reason = ""
+
+
+def _has_code_of_its_own(plan: Plan, batch_size: int) -> bool:
+    """Whether no export holds for it and for the other sizes too."""
+    variant = next((variant for bucket, variant in plan.variants.items() if bucket.batch_size == batch_size), None)
+    return bool(variant and variant.code and not all(map(variant.code.backend.accepts_shapes, plan.typical)))
 
 
 class _Scrambled(TorchEagerBackend):

@@ -188,7 +188,7 @@ class QualityTuning:
         }
         timings = {search: (search.task.module, search.task.seconds) for search in owners}
         slowest = worth_tuning(timings, sum(seconds for _, seconds in timings.values()))
-        return [QuantizedGraph(owners[search], search, run.plans[search], self._deadline) for search in slowest]
+        return [QuantizedGraph(owners[s], s, run.plans[s], self._deadline, run.usual_size) for s in slowest]
 
     def _calibration_calls(self, run: Run, size: int) -> Iterator[Callable[[], Any]]:
         batches = itertools.islice(self.calibration.calls(size), math.ceil(MAX_CALIBRATION / size))

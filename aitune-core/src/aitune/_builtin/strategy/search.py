@@ -102,13 +102,13 @@ class StrategySearch:
 
     def iter_results(self, backends: Sequence[Backend] | None = None) -> Iterator[list[Result]]:
         """Try one at a time, for as long as the caller asks. Yields each one's results: none if it failed."""
-        for recipe in evaluate_in_turn(self._search, backends):
-            yield [self._result(recipe, size) for size in self._search.best]
+        for _ in evaluate_in_turn(self._search, backends):
+            yield [self._result(recipe, size) for size, recipe in sorted(self._search.best.items())]
 
     def raise_failure(self) -> None:
         """Raise what ended the last candidate that failed, if one did. Running out of `time_budget_s` is no failure."""
-        for progress in reversed(self._search.progress.values()):
-            if progress.error and not progress.ran_out_of_budget:
+        for recipe, progress in reversed(self._search.progress.items()):
+            if progress.error and not (progress.ran_out_of_budget or recipe.batch_size):
                 raise progress.error
 
     def select(self, results: Iterable[Result]) -> Backend:

@@ -1,0 +1,113 @@
+"""Modules whose Python makes an export fix the batch size."""
+
+import builtins
+
+import pytest
+import torch
+from block_support import Block, Stack, Traced, blocks_run, by_blocks
+from torch import nn
+
+import aitune.torch as ait
+from aitune import hookimpl
+from aitune.plugin import Quantization
+from aitune.torch.tune_strategy import FirstWinsStrategy
+from quality_support import Rounded, quantizations_of
+from support import Function, Guarded, graphs, served, tuned
+
+X = list(torch.randn(8, 3, 8, generator=torch.Generator().manual_seed(0)))
+
+
+def by_row(x):
+    return torch.stack([row - row.mean() for row in x])
+
+
+class Looping(Block):
+    def forward(self, x):
+        return by_row(super().forward(x))
+
+
+def answers_tuned(fast, model, batch, length=3):
+    before, x = served(fast)[0], torch.randn(batch, length, 8)
+    with torch.no_grad():
+        torch.testing.assert_close(fast(x), model(x))
+    return served(fast)[0] > before
+
+
+def test_len_leaves_the_batch_free_and_keeps_its_branches():
+    plain = builtins.len
+    model = Function(lambda x: x.view(len(x), -1) + (1 if len(x) < 7 else 2))
+    fast = tuned(model, X, Guarded())
+    assert [answers_tuned(fast, model, batch) for batch in (1, 2, 3, 6, 7)] == [True] * 4 + [False]
+    assert len(graphs(fast)[0].trials) == 1 and builtins.len is plain
+
+
+def test_len_leaves_a_length_free():
+    model = Function(lambda x: x + torch.arange(len(x[0]))[:, None])
+    fast = tuned(model, [torch.randn(length, 8) for length in (3, 3, 9, 9)], Guarded())
+    assert all(answers_tuned(fast, model, 2, length) for length in (3, 6, 9))
+
+
+def test_a_length_that_has_to_be_an_int_stays_one():
+    model = Function(lambda x: x * {1: 3.0}.get(len(x), 5.0))
+    fast = tuned(model, X, Guarded())
+    assert [answers_tuned(fast, model, batch) for batch in (1, 2, 3)] == [True, True, False]
+
+
+@pytest.mark.parametrize(("given", "sizes"), [(None, [1, 2]), ([1], [1]), ([1, 4, 8], [1, 4, 8])])
+def test_a_loop_over_the_batch_gets_code_for_each_tuned_size(given, sizes, tmp_path):
+    model, Traced.builds = Looping().eval(), 0
+    fast = tuned(model, X, Traced(), batch_sizes=given)
+    assert sorted(size for trial in graphs(fast)[0].selected for size in trial.serves) == sizes
+    assert Traced.builds == len(sizes)
+    ait.save(fast, tmp_path / "model.ait")
+    for wrapper in fast, ait.load(Looping().eval(), tmp_path / "model.ait"):
+        assert all(answers_tuned(wrapper, model, size) for size in sizes) and not answers_tuned(wrapper, model, 5)
+
+
+def test_so_does_the_first_backend_that_wins():
+    model, strategy = Looping().eval(), FirstWinsStrategy([Guarded()]).enable_performance_validation(False)
+    fast = ait.optimize(model, X, strategy=strategy)
+    assert answers_tuned(fast, model, 1) and answers_tuned(fast, model, 2)
+
+
+def test_a_further_build_that_fails_costs_only_its_size():
+    class NotForOne(Guarded):
+        def build(self, module, graph_spec, data, device, cache_dir):
+            if all(len(args[0]) == 1 for args, _ in data):
+                raise RuntimeError("no kernel for one row")
+            return super().build(module, graph_spec, data, device, cache_dir)
+
+    model = Looping().eval()
+    fast = tuned(model, X, NotForOne())
+    assert answers_tuned(fast, model, 2) and not answers_tuned(fast, model, 1)
+    assert "no kernel for one row" in str(ait.get_report(fast))
+
+
+@pytest.mark.parametrize("sizes", [[1], [1, 2], [2, 4]])
+def test_so_do_blocks_that_loop(sizes):
+    model = Stack([Looping() for _ in range(3)])
+    fast = by_blocks(model, X, batch_sizes=sizes)
+    assert [blocks_run(fast, model, torch.randn(size, 3, 8)) for size in sizes] == [3] * len(sizes)
+
+
+class RoundedExport(Guarded):
+    def build(self, module, graph_spec, data, device, cache_dir):
+        rounded = Rounded(8).build(module, graph_spec, data, device, cache_dir).module
+        return super().build(rounded, graph_spec, data, device, cache_dir)
+
+    def describe(self):
+        return "int8"
+
+
+class OffersExport:
+    @hookimpl
+    def aitune_quantizations(self):
+        return [Quantization(lambda _: RoundedExport(), by_layer=False)]
+
+
+def test_a_quantised_build_is_for_the_usual_size(register):
+    model = nn.Sequential(Looping(), nn.Flatten()).eval()
+    with quantizations_of("nothing"):
+        register(OffersExport())
+        fast = tuned(model, list(torch.randn(300, 3, 8)), Guarded(), quality=ait.Quality("cosine", 0.99))
+    assert {trial.candidate: list(trial.serves) for trial in graphs(fast)[0].selected}["int8"] == [1]
