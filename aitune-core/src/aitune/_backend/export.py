@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import logging
 import sys
 import warnings
 import weakref
@@ -15,14 +16,17 @@ import attrs
 import torch
 
 from aitune._backend.flat import FlatModule
-from aitune._backend.lengths import symbolic_lengths, takes_length
+from aitune._backend.global_pools import GlobalPools
 from aitune._backend.shape_guard import ShapeGuard, all_nodes
 from aitune._backend.trace_copy import copy_for_tracing
-from aitune._base.torch_private import defining_module
+from aitune._base.text import summary
+from aitune._base.torch_private import defining_module, rnn_loops
 from aitune._spec.calls import inference
-from aitune._spec.graph import GraphSpec, Sample, Shapes, cloned, shapes_of, tracing_example
+from aitune._spec.graph import GraphSpec, Sample, Shapes, shapes_of, tracing_example
 from aitune._spec.state import preserved_state
 from aitune._spec.tree import TENSOR_TYPES
+
+logger = logging.getLogger("aitune")
 
 _BUILT_IN_OPERATORS = ("aten", "prims", "higher_order", "quantized", "mkldnn")
 
@@ -112,37 +116,29 @@ def export_graph(module: torch.nn.Module, graph_spec: GraphSpec, data: list[Samp
 
 
 def _freest_export(module: torch.nn.Module, graph: GraphSpec, example: list[torch.Tensor]) -> Exported:
-    exported = _export(module, graph, example)
+    """Python's `len`, `int` and `math` fix a size in a plain export. A strict one reads the bytecode, where it can."""
+    exported = _export(module, graph, example, strict=False)
     if fixed := _count_fixed(graph, exported.guard):
-        with contextlib.suppress(Exception):  # the module may need its lengths as ints
-            if _takes_length(module, graph, example):
-                with symbolic_lengths():
-                    other = _export(module, graph, example)
-                if _count_fixed(graph, other.guard) < fixed:
-                    return other
+        try:
+            with GlobalPools(), rnn_loops():
+                other = _export(module, graph, example, strict=True)
+        except Exception as error:
+            logger.debug("A size stays fixed, since the strict export failed: %s", summary(error))
+        else:
+            return other if _count_fixed(graph, other.guard) < fixed else exported
     return exported
 
 
-def _export(module: torch.nn.Module, graph: GraphSpec, example: list[torch.Tensor]) -> Exported:
+def _export(module: torch.nn.Module, graph: GraphSpec, example: list[torch.Tensor], strict: bool) -> Exported:
     dynamic = tuple(
         {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)}
         for spec in graph.input_spec.tensors
     )
-    with _to_trace(module, graph) as flat:
-        program = torch.export.export(flat, tuple(example), dynamic_shapes=(dynamic,))
-    return Exported(program, example, ShapeGuard.of(program, example))
-
-
-def _takes_length(module: torch.nn.Module, graph: GraphSpec, example: list[torch.Tensor]) -> bool:
-    with _to_trace(module, graph) as flat:
-        return takes_length(lambda: flat.forward(*map(cloned, example)))
-
-
-@contextlib.contextmanager
-def _to_trace(module: torch.nn.Module, graph: GraphSpec) -> Iterator[FlatModule]:
     # The copy shares buffers and settings objects, and tracing may leave its stand-in tensors in those.
     with preserved_state([traced := copy_for_tracing(module)], attributes=True), inference():
-        yield FlatModule(traced, graph)
+        flat = FlatModule(traced, graph)
+        program = torch.export.export(flat, tuple(example), dynamic_shapes=(dynamic,), strict=strict)
+    return Exported(program, example, ShapeGuard.of(program, example))
 
 
 def _count_fixed(graph: GraphSpec, guard: ShapeGuard) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -99,6 +99,23 @@ def shape_assumptions(sizes: Iterable[int | torch.SymInt]) -> list[Any]:
         return []
     asserted = [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
     return [env.replace(condition) for condition in [guard.expr for guard in env.guards] + asserted]
+
+
+@contextlib.contextmanager
+def rnn_loops() -> Iterator[None]:
+    """Tracing finds the shapes of an LSTM or a GRU by a loop, and not by unrolling it, which fixes its length."""
+    from torch.export import _patches
+
+    def forget_kernels() -> None:
+        torch.ops.aten.lstm.input._dispatch_cache.clear()
+        torch.ops.aten.gru.input._dispatch_cache.clear()
+
+    forget_kernels()
+    try:
+        with _patches.register_lstm_while_loop_decomposition(), _patches.register_gru_while_loop_decomposition():
+            yield
+    finally:
+        forget_kernels()
 
 
 def clear_cublas_workspaces() -> None:

@@ -46,7 +46,11 @@ class Task:
     def build_data(self, batch_size: int | None = None) -> list[Sample]:
         """Copies that a backend may edit."""
         data = [*self.reference.samples(), *(self.spec.sample(list(map(cloned, call))) for call in self.calibration)]
-        return self.spec.at_batch_sizes(data, [batch_size]) if batch_size else data
+        if batch_size is None:
+            return data
+        # First, and so the one that is traced: it is the one that is timed.
+        timed = self.spec.sample(list(map(cloned, self.reference.by_batch_size[batch_size].tensors)))
+        return [timed, *self.spec.at_batch_sizes(data, [batch_size])]
 
     @property
     def buckets(self) -> list[Bucket]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ from aitune._search.load import LoadMeter
 from aitune._search.timing import Timings, alone_on, time_in_turns
 from aitune._spec.bucket import Bucket
 from aitune._spec.compare import DEFAULT_TOLERANCE, Tolerance, floating_error, is_finite, relative_error, tensor_error
-from aitune._spec.graph import cloned
+from aitune._spec.graph import cloned, shapes_of
 from aitune._spec.state import same_values
 from aitune._spec.tree import flatten
 from aitune.errors import CorrectnessCheckError, NotCoveredError
@@ -87,17 +88,24 @@ class Evaluator:
 
         dispatcher = dispatcher_of(variant)
         calls: dict[str, Call] = {"own": functools.partial(dispatcher.call, args, kwargs)}
-        if self.config.validate_performance:
+        variants = {"own": variant, "rival": rival}
+        shares = {name: accepted_share(task, bucket, served) for name, served in variants.items() if served}
+        partial = {name: share for name, share in shares.items() if share < 1}
+        if self.config.validate_performance or partial:
             calls["eager"] = functools.partial(task.module.forward, *args, **kwargs)
         if rival:
             calls["rival"] = functools.partial(dispatcher_of(rival).call, args, kwargs)
-        if task.is_step and (replays := _replays({"own": variant, "rival": rival}, tensors)):
+        if task.is_step and (replays := _replays(variants, tensors)):
             calls["own"]()  # shows whether dispatch would serve it
             calls |= replays
         timings = dict(zip(calls, self.time(list(calls.values())), strict=True))
         if dispatcher.stats.reasons:
             raise NotCoveredError(dispatcher.stats.last_problem)
-        return Measurement(timings["own"], timings.get("eager"), timings.get("rival"))
+        for name, share in partial.items():
+            pairs = zip(timings[name], timings["eager"], strict=True)
+            timings[name] = [share * own + (1 - share) * eager for own, eager in pairs]
+        baseline = timings["eager"] if self.config.validate_performance else None
+        return Measurement(timings["own"], baseline, timings.get("rival"))
 
     def time(self, calls: Sequence[Call]) -> list[Timings]:
         config = self.config
@@ -114,6 +122,13 @@ class Evaluator:
         """Tuned code goes first, so that a call that it refuses costs no eager run."""
         actual = tuned()
         return relative_error(eager(), actual)
+
+
+def accepted_share(task: Task, bucket: Bucket, variant: Variant) -> float:
+    """Of the recorded calls of this batch size. Eager answers the others, so its time counts for them."""
+    samples, code = task.spec.at_batch_sizes(task.samples, [bucket.batch_size]), variant.code
+    accepted = [code.backend.accepts_shapes(shapes_of(task.spec.tensors(sample))) for sample in samples if code]
+    return statistics.fmean(accepted) if accepted else 1.0
 
 
 def _replays(variants: dict[str, Variant | None], tensors: Sequence[torch.Tensor]) -> dict[str, Call]:

@@ -16,7 +16,7 @@ from aitune._backend.export import export_graph
 from aitune._backend.flat import FlatModule
 from aitune._backend.shape_guard import ShapeGuard
 from aitune._backend.trace_copy import copy_for_tracing
-from aitune._base.torch_private import symbolic
+from aitune._base.torch_private import rnn_loops, symbolic
 from aitune._builtin.onnx import reuse
 from aitune._builtin.onnx.calibration import CALIBRATION_FILES, Calibration, write_calibration
 from aitune._builtin.onnx.fixups import mended
@@ -154,13 +154,14 @@ def _converted(program: Path, options: dict[str, Any], names: list[str]) -> Any:
     exported = torch.export.load(program)
     skip_unread_rows(exported.graph)
     try:
-        converted = torch.onnx.export(
-            mended(exported),
-            opset_version=options["opset_version"],
-            custom_translation_table=TRANSLATIONS,
-            optimize=False,
-            verbose=False,
-        )
+        with rnn_loops():
+            converted = torch.onnx.export(
+                mended(exported),
+                opset_version=options["opset_version"],
+                custom_translation_table=TRANSLATIONS,
+                optimize=False,
+                verbose=False,
+            )
     except torch.onnx.OnnxExporterError as error:
         raise RuntimeError(f"it has no ONNX form: {_first_cause(error)}") from error
     assert converted is not None

@@ -1,20 +1,24 @@
-"""Modules whose Python makes an export fix the batch size."""
+"""Modules whose Python makes a plain export fix a size."""
 
-import builtins
+import math
 
 import pytest
 import torch
 from block_support import Block, Stack, Traced, blocks_run, by_blocks
 from torch import nn
+from torch.nn import functional
 
 import aitune.torch as ait
 from aitune import hookimpl
+from aitune._backend.global_pools import GlobalPools
 from aitune.plugin import Quantization
-from aitune.torch.tune_strategy import FirstWinsStrategy
+from aitune.torch.tune_strategy import FastestStrategy, FirstWinsStrategy
 from quality_support import Rounded, quantizations_of
-from support import Function, Guarded, graphs, served, tuned
+from support import Clock, Costly, Function, Guarded, Paced, graphs, served, trials, tuned
 
 X = list(torch.randn(8, 3, 8, generator=torch.Generator().manual_seed(0)))
+
+TEXTS = [torch.randn(length, 8, generator=torch.Generator().manual_seed(0)) for length in (3, 3, 9, 9)]
 
 
 def by_row(x):
@@ -34,17 +38,80 @@ def answers_tuned(fast, model, batch, length=3):
 
 
 def test_len_leaves_the_batch_free_and_keeps_its_branches():
-    plain = builtins.len
     model = Function(lambda x: x.view(len(x), -1) + (1 if len(x) < 7 else 2))
     fast = tuned(model, X, Guarded())
     assert [answers_tuned(fast, model, batch) for batch in (1, 2, 3, 6, 7)] == [True] * 4 + [False]
-    assert len(graphs(fast)[0].trials) == 1 and builtins.len is plain
+    assert len(graphs(fast)[0].trials) == 1
 
 
-def test_len_leaves_a_length_free():
-    model = Function(lambda x: x + torch.arange(len(x[0]))[:, None])
-    fast = tuned(model, [torch.randn(length, 8) for length in (3, 3, 9, 9)], Guarded())
-    assert all(answers_tuned(fast, model, 2, length) for length in (3, 6, 9))
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + torch.arange(len(x[0]))[:, None],
+        lambda x: x / float(x.shape[1]) + torch.arange(int(x.shape[1]))[:, None],
+        lambda x: x / math.sqrt(x.shape[1]),
+        lambda x: functional.max_pool1d(x.mT, x.shape[1]),
+        lambda x: functional.avg_pool2d(x[:, None], kernel_size=x.shape[1:], stride=1),
+    ],
+    ids=["len", "int and float", "math", "a global maximum", "a global mean"],
+)
+def test_a_length_stays_free(function):
+    model = Function(function)
+    fast = tuned(model, TEXTS, Guarded())
+    assert all(answers_tuned(fast, model, batch, length) for batch, length in ((1, 3), (2, 6), (3, 9)))
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda x: functional.max_pool1d(x, 2),
+        lambda x: functional.max_pool1d(x, x.shape[-1], padding=1),
+        lambda x: functional.avg_pool1d(x, x.shape[-1], 1, 1),
+        lambda x: functional.avg_pool2d(x, x.shape[-2:], divisor_override=1),
+    ],
+)
+def test_other_pools_stay_as_they_are(pool):
+    with GlobalPools():
+        answer = pool(torch.stack(X))
+    assert torch.equal(answer, pool(torch.stack(X)))
+
+
+class Recurrent(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer(8, 8, 2, batch_first=True, bidirectional=True)
+
+    def forward(self, x):
+        return self.layer(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_onnx_runtime_takes_a_recurrent_layer_at_any_length(layer):
+    pytest.importorskip("onnxruntime")
+    model = Recurrent(layer).eval()
+    fast = tuned(model, TEXTS, ait.backend.ONNXRuntimeBackend())
+    assert all(answers_tuned(fast, model, batch, length) for batch, length in ((1, 3), (2, 6), (3, 9)))
+
+
+@pytest.mark.slow
+def test_inductor_unrolls_one_and_refuses_its_other_lengths():
+    model = Recurrent(nn.GRU).eval()
+    fast = tuned(model, TEXTS, ait.backend.TorchInductorAotBackend(), batch_sizes=[2])
+    assert [answers_tuned(fast, model, 2, length) for length in (3, 6, 9)] == [False, False, True]
+
+
+def test_eagers_time_counts_for_the_samples_that_a_candidate_refuses():
+    class OneLength(Paced):
+        def accepts_shapes(self, shapes):
+            return shapes[0][1] == 9
+
+    clock = Clock()
+    backends = [OneLength("one length", clock, lambda _: 2), Paced("any length", clock, lambda _: 5)]
+    strategy = FastestStrategy(backends, profiling_config=clock.config())
+    found = trials(ait.optimize(Costly(clock, lambda _: 10), TEXTS, strategy=strategy, batch_sizes=[1]))
+    assert found["one length"].latency_ms == {1: pytest.approx(6)} and found["any length"].status == "selected"
+    assert "eager answers 50% of the samples at batch 1" in found["one length"].notes[0]
 
 
 def test_a_length_that_has_to_be_an_int_stays_one():
