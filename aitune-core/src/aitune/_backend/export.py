@@ -120,13 +120,19 @@ def _freest_export(module: torch.nn.Module, graph: GraphSpec, example: list[torc
     exported = _export(module, graph, example, strict=False)
     if fixed := _count_fixed(graph, exported.guard):
         try:
-            with GlobalPools(), rnn_loops():
+            with rnn_loops():
                 other = _export(module, graph, example, strict=True)
         except Exception as error:
             logger.debug("A size stays fixed, since the strict export failed: %s", summary(error))
         else:
             return other if _count_fixed(graph, other.guard) < fixed else exported
     return exported
+
+
+class _WithGlobalPools(FlatModule):
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with GlobalPools():  # entered around the export instead, torch 2.11 loses track of it
+            return super().forward(*tensors)
 
 
 def _export(module: torch.nn.Module, graph: GraphSpec, example: list[torch.Tensor], strict: bool) -> Exported:
@@ -136,7 +142,7 @@ def _export(module: torch.nn.Module, graph: GraphSpec, example: list[torch.Tenso
     )
     # The copy shares buffers and settings objects, and tracing may leave its stand-in tensors in those.
     with preserved_state([traced := copy_for_tracing(module)], attributes=True), inference():
-        flat = FlatModule(traced, graph)
+        flat = (_WithGlobalPools if strict else FlatModule)(traced, graph)
         program = torch.export.export(flat, tuple(example), dynamic_shapes=(dynamic,), strict=strict)
     return Exported(program, example, ShapeGuard.of(program, example))
 
