@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from block_support import Block, Stack, Traced, blocks_run, by_blocks
@@ -10,7 +11,7 @@ from torch.nn import functional
 
 import aitune.torch as ait
 from aitune import hookimpl
-from aitune._backend.global_pools import GlobalPools
+from aitune._backend.pools import FreePools
 from aitune.plugin import Quantization
 from aitune.torch.tune_strategy import FastestStrategy, FirstWinsStrategy
 from quality_support import Rounded, quantizations_of
@@ -50,10 +51,12 @@ def test_len_leaves_the_batch_free_and_keeps_its_branches():
         lambda x: x + torch.arange(len(x[0]))[:, None],
         lambda x: x / float(x.shape[1]) + torch.arange(int(x.shape[1]))[:, None],
         lambda x: x / math.sqrt(x.shape[1]),
+        lambda x: functional.pad(x, (0, 0, 0, int(math.ceil(x.shape[1] / 4)) * 4 - x.shape[1])),  # noqa: RUF046
+        lambda x: x + torch.from_numpy(np.arange(x.shape[1]))[:, None],
         lambda x: functional.max_pool1d(x.mT, x.shape[1]),
         lambda x: functional.avg_pool2d(x[:, None], kernel_size=x.shape[1:], stride=1),
     ],
-    ids=["len", "int and float", "math", "a global maximum", "a global mean"],
+    ids=["len", "int and float", "math", "padding", "NumPy", "a global maximum", "a global mean"],
 )
 def test_a_length_stays_free(function):
     model = Function(function)
@@ -61,17 +64,36 @@ def test_a_length_stays_free(function):
     assert all(answers_tuned(fast, model, batch, length) for batch, length in ((1, 3), (2, 6), (3, 9)))
 
 
+def test_a_size_stays_free_where_only_its_half_would_be_fixed():
+    def function(x):
+        halved = functional.max_pool1d(x.mT, 2)
+        return functional.avg_pool1d(halved, halved.shape[-1])
+
+    model = Function(function)
+    fast = tuned(model, [torch.randn(length, 8) for length in (8, 8, 20, 20)], Guarded())
+    assert all(answers_tuned(fast, model, 2, length) for length in (8, 14, 20))
+
+
+@pytest.mark.slow
+def test_a_strict_export_that_cannot_be_saved_gives_way_to_the_plain_one(tmp_path):
+    model = Function(lambda x: x * (torch.arange(len(x[0])) < math.ceil(len(x[0]) * 0.3))[:, None])
+    fast = tuned(model, TEXTS, Traced(), batch_sizes=[2])
+    assert answers_tuned(ait.load(model, ait.save(fast, tmp_path / "model.ait")), model, 2, 9)
+
+
 @pytest.mark.parametrize(
     "pool",
     [
         lambda x: functional.max_pool1d(x, 2),
+        lambda x: functional.max_pool1d(x[0], (3,), (2,), 1, 2, True),
+        lambda x: functional.max_pool1d(x, x.shape[-1], return_indices=True)[1],
         lambda x: functional.max_pool1d(x, x.shape[-1], padding=1),
         lambda x: functional.avg_pool1d(x, x.shape[-1], 1, 1),
         lambda x: functional.avg_pool2d(x, x.shape[-2:], divisor_override=1),
     ],
 )
-def test_other_pools_stay_as_they_are(pool):
-    with GlobalPools():
+def test_other_pools_keep_their_values(pool):
+    with FreePools():
         answer = pool(torch.stack(X))
     assert torch.equal(answer, pool(torch.stack(X)))
 

@@ -111,7 +111,7 @@ def test_bert_has_two_dynamic_axes_and_the_original_serves_beyond_them(gpu):
 
 def test_the_profile_stops_where_the_module_branches_on_a_size(gpu):
     model = Function(lambda x: x + 1 if x.shape[0] > 4 else x - 1)
-    wrapper = tuned(model, torch.randn(8, 3), TensorRTBackend())
+    wrapper = tuned(model, torch.randn(8, 3), TensorRTBackend(), batch_sizes=[6, 8])
     assert (built(gpu)[1].min, built(gpu)[1].max) == ([[5, 3]], [[8, 3]])
     assert_serves(wrapper, model, torch.randn(6, 3))
 

@@ -16,11 +16,12 @@ import attrs
 import torch
 
 from aitune._backend.flat import FlatModule
-from aitune._backend.global_pools import GlobalPools
+from aitune._backend.pools import FreePools
 from aitune._backend.shape_guard import ShapeGuard, all_nodes
+from aitune._backend.size_arithmetic import divide_as_integers
 from aitune._backend.trace_copy import copy_for_tracing
 from aitune._base.text import summary
-from aitune._base.torch_private import defining_module, rnn_loops
+from aitune._base.torch_private import can_be_saved, defining_module, rnn_loops
 from aitune._spec.calls import inference
 from aitune._spec.graph import GraphSpec, Sample, Shapes, shapes_of, tracing_example
 from aitune._spec.state import preserved_state
@@ -117,21 +118,31 @@ def export_graph(module: torch.nn.Module, graph_spec: GraphSpec, data: list[Samp
 
 def _freest_export(module: torch.nn.Module, graph: GraphSpec, example: list[torch.Tensor]) -> Exported:
     """Python's `len`, `int` and `math` fix a size in a plain export. A strict one reads the bytecode, where it can."""
-    exported = _export(module, graph, example, strict=False)
-    if fixed := _count_fixed(graph, exported.guard):
-        try:
-            with rnn_loops():
-                other = _export(module, graph, example, strict=True)
-        except Exception as error:
-            logger.debug("A size stays fixed, since the strict export failed: %s", summary(error))
-        else:
-            return other if _count_fixed(graph, other.guard) < fixed else exported
-    return exported
+    try:
+        plain = _export(module, graph, example, strict=False)
+    except (NotImplementedError, TypeError):  # sympy cannot solve for a size, or NumPy was given one
+        if strict := _strict_export(module, graph, example):
+            return strict
+        raise
+    fixed = _count_fixed(graph, plain.guard)
+    strict = _strict_export(module, graph, example) if fixed else None
+    return strict if strict and _count_fixed(graph, strict.guard) < fixed else plain
 
 
-class _WithGlobalPools(FlatModule):
+def _strict_export(module: torch.nn.Module, graph: GraphSpec, example: list[torch.Tensor]) -> Exported | None:
+    try:
+        with rnn_loops():
+            exported = _export(module, graph, example, strict=True)
+    except Exception as error:
+        logger.debug("The strict export failed: %s", summary(error))
+        return None
+    calls = [node.target for node in all_nodes(exported.program) if node.op == "call_function"]
+    return exported if all(map(can_be_saved, calls)) else None
+
+
+class _WithFreePools(FlatModule):
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with GlobalPools():  # entered around the export instead, torch 2.11 loses track of it
+        with FreePools():  # entered around the export instead, torch 2.11 loses track of it
             return super().forward(*tensors)
 
 
@@ -142,8 +153,9 @@ def _export(module: torch.nn.Module, graph: GraphSpec, example: list[torch.Tenso
     )
     # The copy shares buffers and settings objects, and tracing may leave its stand-in tensors in those.
     with preserved_state([traced := copy_for_tracing(module)], attributes=True), inference():
-        flat = (_WithGlobalPools if strict else FlatModule)(traced, graph)
+        flat = (_WithFreePools if strict else FlatModule)(traced, graph)
         program = torch.export.export(flat, tuple(example), dynamic_shapes=(dynamic,), strict=strict)
+    divide_as_integers(program)
     return Exported(program, example, ShapeGuard.of(program, example))
 
 
@@ -151,7 +163,7 @@ def _count_fixed(graph: GraphSpec, guard: ShapeGuard) -> int:
     """The varying sizes that the module made tracing fix. A size of 1 is fixed in any case."""
     shapes = zip(graph.input_spec.tensors, guard.sizes, strict=True)
     sizes = [size for spec, shape in shapes for axis, size in zip(spec.shape, shape, strict=True) if axis in graph.axes]
-    return sum(isinstance(size, int) and size > 1 for size in sizes)
+    return sum(isinstance(size, int) and size > 1 for size in sizes) + guard.count_fixed_terms()
 
 
 def forget_export(graph_spec: GraphSpec) -> None:

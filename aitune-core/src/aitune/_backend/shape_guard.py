@@ -13,11 +13,14 @@ from typing import Any
 import attrs
 import torch
 
+from aitune._backend.size_arithmetic import is_quotient_of_sizes
 from aitune._base.torch_private import shape_assumptions, symbolic
 from aitune._spec.graph import Shapes, shapes_of
 
 # Compiled code indexes with 32 bits.
 _MAX_ELEMENTS = 2**31 - 1
+# Of a number's size: more than a few operations in fp32 move it.
+_FP32_MARGIN = 1e-6
 
 # Expressions are JSON: an integer, a symbol's name, or [operator, *operands]. Nothing from a file is evaluated.
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -110,6 +113,22 @@ class ShapeGuard:
             self, conditions=[*self.conditions, *fixed, *map(_encode, filter(_affects_indexing, assumed))]
         )
 
+    def in_fp32(self, program: torch.export.ExportedProgram) -> ShapeGuard:
+        """For a runtime that computes sizes in fp32, where `int(90 * 0.7)` is 63 and not Python's 62.
+
+        It refuses the shapes at which such a number is next to where its rounding changes.
+        """
+        symbols = _assumptions(program)[1]
+        numbers = [_encode(number) for number in _rounded_numbers(program) if number.free_symbols <= symbols]
+        distances = [(x, ["Abs", ["Add", x, ["Mul", -1, ["RoundToInt", x]]]]) for x in numbers]
+        clear = [["StrictGreaterThan", distance, ["Mul", _FP32_MARGIN, ["Abs", x]]] for x, distance in distances]
+        return attrs.evolve(self, conditions=[*self.conditions, *clear])
+
+    def count_fixed_terms(self) -> int:
+        """The conditions such as `width // 2 == 16`. One on a remainder still holds for many sizes."""
+        pairs = [item[1:] for item in self.conditions if isinstance(item, list) and item[0] == "Equality"]
+        return sum(isinstance(term, list) and "Mod" not in term[0] and isinstance(value, int) for term, value in pairs)
+
     @functools.cached_property
     def _compiled(self) -> tuple[list[list[_Function]], list[tuple[_Function, bool]]]:
         sizes = [list(map(_compile, shape)) for shape in self.sizes]
@@ -183,6 +202,32 @@ def _element_counts(program: torch.export.ExportedProgram) -> Iterator[Any]:
             count = math.prod(map(symbolic, value.shape))
             if not isinstance(count, int):
                 yield count
+
+
+def _rounded_numbers(program: torch.export.ExportedProgram) -> list[Any]:
+    """The floats that become sizes and may be inexact, scaled so that their rounding changes at the integers."""
+    values = [node.meta.get("val") for node in all_nodes(program)]
+    sizes = [size for value in values for size in (value.shape if isinstance(value, torch.Tensor) else [value])]
+    terms = {symbolic(size) for size in sizes if isinstance(size, torch.SymInt)}
+    numbers = set()
+    for part in {part for term in terms for part in _parts(term)}:
+        name = type(part).__name__
+        if name in ("TruncToInt", "FloorToInt", "CeilToInt") and not is_quotient_of_sizes(part.args[0]):
+            numbers.add(part.args[0])
+        elif name == "RoundToInt":
+            numbers.add(2 * part.args[0])
+    return sorted((number for number in numbers if not all(map(_is_exact, _parts(number)))), key=str)
+
+
+def _parts(expression: Any) -> list[Any]:
+    return [expression, *(part for operand in getattr(expression, "args", ()) for part in _parts(operand))]
+
+
+def _is_exact(part: Any) -> bool:
+    """Sums and products of sizes are, and so are factors such as 0.5 and 2.0."""
+    if part.is_Number:
+        return float(256 * part).is_integer()
+    return bool(part.is_integer) or type(part).__name__ in ("Add", "Mul", "ToFloat")
 
 
 def _may_skip_one(condition: Any) -> bool:

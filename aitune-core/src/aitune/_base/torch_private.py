@@ -87,9 +87,9 @@ def abandon_capture(index: int, pool: Any) -> None:
         torch._C._cuda_endAllocateToPool(index, pool)
 
 
-def symbolic(size: int | torch.SymInt) -> Any:
-    """A traced size as a sympy expression, or as the integer it is."""
-    return size.node.expr if isinstance(size, torch.SymInt) else size
+def symbolic(size: float | torch.SymInt | torch.SymFloat) -> Any:
+    """A traced size, or a number made of sizes, as a sympy expression. A plain one stays as it is."""
+    return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat) else size
 
 
 def shape_assumptions(sizes: Iterable[int | torch.SymInt]) -> list[Any]:
@@ -99,6 +99,13 @@ def shape_assumptions(sizes: Iterable[int | torch.SymInt]) -> list[Any]:
         return []
     asserted = [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
     return [env.replace(condition) for condition in [guard.expr for guard in env.guards] + asserted]
+
+
+def can_be_saved(target: Any) -> bool:
+    """Of Python's functions on sizes, an export may hold more than `torch.export.save` knows."""
+    from torch._export.serde.serialize import _SYM_OPS
+
+    return isinstance(target, torch._ops.OperatorBase) or target is operator.getitem or target in _SYM_OPS
 
 
 @contextlib.contextmanager

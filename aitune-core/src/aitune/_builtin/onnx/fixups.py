@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from aitune._backend.size_arithmetic import divide_exactly
+
 aten = torch.ops.aten
 _ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
@@ -18,6 +20,7 @@ def mended(program: torch.export.ExportedProgram) -> torch.export.ExportedProgra
                 node.target = aten.reshape.default
             for node in part.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
                 _mend_attention(node)
+            divide_exactly(part.graph)
             part.recompile()
     return program
 

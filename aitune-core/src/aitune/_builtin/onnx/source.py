@@ -105,11 +105,11 @@ class OnnxSource:
             sizes: list[list[Any]] = [list(spec.shape) for spec in graph_spec.input_spec.tensors]
             guard = ShapeGuard([list(tensor.shape) for tensor in example], sizes, [])
             return cls((*files, _TRACED, _TRACED_WEIGHTS), options, (), guard, False)
-        sized = _sized_by_inputs(exported.program)
+        sized, guard = _sized_by_inputs(exported.program), exported.guard.in_fp32(exported.program)
         if int8 and reuse.reuse_conversion(exported.program, opset_version, folder):
-            return cls((*files, *reuse.FILES), options, (), exported.guard, sized)
+            return cls((*files, *reuse.FILES), options, (), guard, sized)
         exported.save(folder / _PROGRAM)
-        return cls((*files, _PROGRAM), options, exported.imports(), exported.guard, sized, reuse.FILES if int8 else ())
+        return cls((*files, _PROGRAM), options, exported.imports(), guard, sized, reuse.FILES if int8 else ())
 
     @classmethod
     def convert(cls, folder: Path, options: dict[str, Any]) -> list[torch.Tensor]:

@@ -233,4 +233,5 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     aten.special_erfcx.default: _refusal("erfcx", "overflow for large values"),
     aten.special_expm1.default: expm1,
     torch.ops.prims.signbit.default: signbit,
+    torch.sym_sqrt: lambda size: op.Sqrt(op.Cast(size, to=ir.DataType.FLOAT)),  # type: ignore[attr-defined]
 }

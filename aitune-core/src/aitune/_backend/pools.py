@@ -1,4 +1,4 @@
-"""A pool over all of its input, traced as a reduction. A window's size is fixed, and would fix the input's."""
+"""Other forms for the pools that fix their input's size in an export: one over all of it, and any `max_pool1d`."""
 
 from __future__ import annotations
 
@@ -16,13 +16,29 @@ _POOLS: dict[Any, int] = {**_MAXIMA, **_MEANS}
 _NEUTRAL = {"padding": 0, "dilation": 1, "return_indices": False, "divisor_override": None}
 
 
-class GlobalPools(TorchFunctionMode):
+class FreePools(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _POOLS and _spans_input(_POOLS[func], args, kwargs):
             reduce = torch.amax if func in _MAXIMA else torch.mean
             return reduce(args[0], list(range(-_POOLS[func], 0)), keepdim=True)
+        if func is functional.max_pool1d:
+            return _max_pool1d(*args, **kwargs)
         return func(*args, **kwargs)
+
+
+def _max_pool1d(
+    x: torch.Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,  # never true: torch then calls another function
+) -> torch.Tensor:
+    given = kernel_size, stride or kernel_size, padding, dilation
+    size, step, pad, gap = [value if isinstance(value, int) else value[0] for value in given]
+    return functional.max_pool2d(x.unsqueeze(-2), (1, size), (1, step), (0, pad), (1, gap), ceil_mode).squeeze(-2)
 
 
 def _spans_input(rank: int, args: Any, kwargs: dict[str, Any]) -> bool:
