@@ -20,8 +20,13 @@ def is_quotient_of_sizes(expression: Any) -> bool:
 
 
 def divide_as_integers(program: torch.export.ExportedProgram) -> None:
-    graph = program.graph
-    for node in [node for node in graph.nodes if node.target in (math.ceil, math.floor, math.trunc)]:
+    for part in program.graph_module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            _divide_as_integers(part)
+
+
+def _divide_as_integers(part: torch.fx.GraphModule) -> None:
+    for node in [node for node in part.graph.nodes if node.target in (math.ceil, math.floor, math.trunc)]:
         quotient = node.args[0]
         if quotient.target is not operator.truediv or not is_quotient_of_sizes(symbolic(quotient.meta["val"])):
             continue
@@ -30,8 +35,8 @@ def divide_as_integers(program: torch.export.ExportedProgram) -> None:
             dividend = _before(node, operator.sub, _before(node, operator.add, dividend, divisor), 1)
         node.target, node.args = operator.floordiv, (dividend, divisor)
         if not quotient.users:
-            graph.erase_node(quotient)
-        program.graph_module.recompile()
+            part.graph.erase_node(quotient)
+        part.recompile()
 
 
 def divide_exactly(graph: torch.fx.Graph) -> None:

@@ -29,6 +29,8 @@ from aitune._spec.graph import GraphSpec, Sample, shapes_of
 from aitune._spec.tensors import distinct, tensor_digest, tensor_refs
 from aitune._spec.tree import ATOMS, TENSOR_TYPES
 
+# Raised with a fix that earlier builds lack, since the version may stay the same.
+_REVISION = 1
 # Deeper settings are taken for a cycle.
 _MAX_DEPTH = 12
 _ROW_WORDS, _ROWS_AT_ONCE = 4096, 1024
@@ -186,6 +188,7 @@ def graph_key(
     except TypeError:
         spec = repr(graph)
     return digest(
+        _REVISION,
         _layers_key(module),
         weights,
         operators,
