@@ -23,7 +23,7 @@ from aitune._backend.trace_copy import copy_for_tracing
 from aitune._base.text import summary
 from aitune._base.torch_private import can_be_saved, defining_module, rnn_loops
 from aitune._spec.calls import inference
-from aitune._spec.graph import GraphSpec, Sample, Shapes, shapes_of, tracing_example
+from aitune._spec.graph import GraphSpec, Sample, Shapes, best_to_trace, shapes_of, tracing_example
 from aitune._spec.state import preserved_state
 from aitune._spec.tree import TENSOR_TYPES
 
@@ -102,11 +102,10 @@ _recent: weakref.WeakKeyDictionary[GraphSpec, tuple[weakref.ref[torch.nn.Module]
 
 def export_graph(module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample]) -> Exported:
     """Export with every varying axis dynamic where the module allows it, once for all backends that ask."""
-    example = tracing_example(graph_spec, data)
-    shapes = shapes_of(example)
+    shapes = shapes_of(best_to_trace(graph_spec, data))
     if (recent := _recent.get(graph_spec)) and recent[0]() is module and recent[1] == shapes:
         return recent[2]
-    exported = _freest_export(module, graph_spec, example)
+    exported = _freest_export(module, graph_spec, tracing_example(graph_spec, data))
     tuned = graph_spec.at_batch_sizes(data, graph_spec.batch_sizes)
     if tuned and not any(exported.guard.accepts(shapes_of(graph_spec.tensors(sample))) for sample in tuned):
         # It holds only for a batch that was made up to keep that axis free.
@@ -155,7 +154,7 @@ def _export(module: torch.nn.Module, graph: GraphSpec, example: list[torch.Tenso
     with preserved_state([traced := copy_for_tracing(module)], attributes=True), inference():
         flat = (_WithFreePools if strict else FlatModule)(traced, graph)
         program = torch.export.export(flat, tuple(example), dynamic_shapes=(dynamic,), strict=strict)
-    divide_as_integers(program)
+    divide_as_integers(all_nodes(program))
     return Exported(program, example, ShapeGuard.of(program, example))
 
 

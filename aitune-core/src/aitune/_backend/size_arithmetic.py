@@ -19,14 +19,8 @@ def is_quotient_of_sizes(expression: Any) -> bool:
     return bool(dividend.is_nonnegative and divisor.is_positive)
 
 
-def divide_as_integers(program: torch.export.ExportedProgram) -> None:
-    for part in program.graph_module.modules():
-        if isinstance(part, torch.fx.GraphModule):
-            _divide_as_integers(part)
-
-
-def _divide_as_integers(part: torch.fx.GraphModule) -> None:
-    for node in [node for node in part.graph.nodes if node.target in (math.ceil, math.floor, math.trunc)]:
+def divide_as_integers(nodes: list[Any]) -> None:
+    for node in [node for node in nodes if node.target in (math.ceil, math.floor, math.trunc)]:
         quotient = node.args[0]
         if quotient.target is not operator.truediv or not is_quotient_of_sizes(symbolic(quotient.meta["val"])):
             continue
@@ -35,8 +29,8 @@ def _divide_as_integers(part: torch.fx.GraphModule) -> None:
             dividend = _before(node, operator.sub, _before(node, operator.add, dividend, divisor), 1)
         node.target, node.args = operator.floordiv, (dividend, divisor)
         if not quotient.users:
-            part.graph.erase_node(quotient)
-        part.recompile()
+            node.graph.erase_node(quotient)
+        node.graph.owning_module.recompile()
 
 
 def divide_exactly(graph: torch.fx.Graph) -> None:

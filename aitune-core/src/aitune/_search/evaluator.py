@@ -51,6 +51,7 @@ class Measurement:
     own: Timings
     eager: Timings | None
     rival: Timings | None
+    share: float = 1.0  # of the samples, that the variant accepts
 
 
 @attrs.frozen
@@ -89,7 +90,7 @@ class Evaluator:
         dispatcher = dispatcher_of(variant)
         calls: dict[str, Call] = {"own": functools.partial(dispatcher.call, args, kwargs)}
         variants = {"own": variant, "rival": rival}
-        shares = {name: accepted_share(task, bucket, served) for name, served in variants.items() if served}
+        shares = {name: _accepted_share(task, bucket, served) for name, served in variants.items() if served}
         partial = {name: share for name, share in shares.items() if share < 1}
         if self.config.validate_performance or partial:
             calls["eager"] = functools.partial(task.module.forward, *args, **kwargs)
@@ -105,7 +106,7 @@ class Evaluator:
             pairs = zip(timings[name], timings["eager"], strict=True)
             timings[name] = [share * own + (1 - share) * eager for own, eager in pairs]
         baseline = timings["eager"] if self.config.validate_performance else None
-        return Measurement(timings["own"], baseline, timings.get("rival"))
+        return Measurement(timings["own"], baseline, timings.get("rival"), shares["own"])
 
     def time(self, calls: Sequence[Call]) -> list[Timings]:
         config = self.config
@@ -124,7 +125,7 @@ class Evaluator:
         return relative_error(eager(), actual)
 
 
-def accepted_share(task: Task, bucket: Bucket, variant: Variant) -> float:
+def _accepted_share(task: Task, bucket: Bucket, variant: Variant) -> float:
     """Of the recorded calls of this batch size. Eager answers the others, so its time counts for them."""
     samples, code = task.spec.at_batch_sizes(task.samples, [bucket.batch_size]), variant.code
     accepted = [code.backend.accepts_shapes(shapes_of(task.spec.tensors(sample))) for sample in samples if code]

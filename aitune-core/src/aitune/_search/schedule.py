@@ -83,13 +83,13 @@ def _worth_compiling_first(search: Search, recipes: Sequence[Recipe]) -> Recipe 
     return alone if config.share >= 1 and config.seconds_left() > _LEAST_ALONE_S + 2 * _RESERVE_S else None
 
 
-def evaluate_in_turn(search: Search, backends: Sequence[Backend] | None) -> Iterator[Recipe]:
-    """Evaluate one candidate at a time, for as long as the caller asks."""
+def evaluate_in_turn(search: Search, backends: Sequence[Backend] | None) -> Iterator[dict[int, Recipe]]:
+    """Evaluate one candidate at a time, for as long as the caller asks. Yields its recipe for each batch size."""
     for recipe in _prepared(search, search.add_candidates(backends), ahead=False):
         search.best = {}
         search.evaluate(recipe)
         _build_for_refused_sizes(search)
-        yield recipe
+        yield search.best
         search.release([recipe, *search.best.values()])
 
 

@@ -33,7 +33,7 @@ from aitune._report.trial import Status, Trial
 from aitune._runtime.plan import Plan, Variant
 from aitune._search.candidates import recipes_for
 from aitune._search.config import SearchConfig
-from aitune._search.evaluator import Evaluator, Measurement, accepted_share
+from aitune._search.evaluator import Evaluator, Measurement
 from aitune._search.load import LoadMeter
 from aitune._search.memory import why_no_room
 from aitune._search.phases import held_to, time_limit
@@ -274,8 +274,8 @@ class Search:
             progress.trial.latency_ms[size] = statistics.median(measured.own)
             if measured.eager:
                 progress.trial.baseline_ms[size] = statistics.median(measured.eager)
-            if (share := accepted_share(self.task, bucket, variant)) < 1:
-                note = f"eager answers {1 - share:.0%} of the samples at batch {size}, for their shapes"
+            if measured.share < 1:
+                note = f"eager answers {1 - measured.share:.0%} of the samples at batch {size}, for their shapes"
                 self.update(recipe, notes=[*progress.trial.notes, note])
             progress.beats_eager[size] = beats_eager(measured, self.config.min_speedup)
             if best is None or self._overtakes(recipe, best, size, measured):

@@ -184,10 +184,14 @@ def shapes_of(tensors: Sequence[torch.Tensor]) -> Shapes:
     return tuple(tuple(tensor.shape) for tensor in tensors)
 
 
+def best_to_trace(graph: GraphSpec, data: Sequence[Sample]) -> list[torch.Tensor]:
+    """The first sample with the fewest sizes of 1, which a tracer takes for fixed."""
+    return min(map(graph.tensors, data), key=lambda tensors: sum(tensor.shape.count(1) for tensor in tensors))
+
+
 def tracing_example(graph: GraphSpec, data: Sequence[Sample]) -> list[torch.Tensor]:
-    """A copy of the first sample with the fewest sizes of 1, which a tracer takes for fixed."""
-    best = min(map(graph.tensors, data), key=lambda tensors: sum(tensor.shape.count(1) for tensor in tensors))
-    return list(map(cloned, best))
+    """A copy of it, for a tracer to edit."""
+    return list(map(cloned, best_to_trace(graph, data)))
 
 
 def resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

@@ -21,7 +21,7 @@ from aitune._capture.learn import learn_tasks
 from aitune._capture.recording import Recording, SampleBudget
 from aitune._capture.task import Task
 from aitune._spec.calls import inference
-from aitune._spec.graph import GraphSpec, Sample, Shapes, cloned, shapes_of, tracing_example
+from aitune._spec.graph import GraphSpec, Sample, Shapes, best_to_trace, cloned, shapes_of
 from aitune._spec.state import ModuleState
 from aitune._spec.tree import flatten, kind_of
 
@@ -166,7 +166,7 @@ def _add_kinds(found: Survey, task: Task, members: dict[str, torch.nn.Module]) -
         found.leave_eager(list(members), reason)
         return
     # Where the export is traced, since at other sizes a block may take a branch in which it differs.
-    shapes = shapes_of(tracing_example(spec, task.samples))
+    shapes = shapes_of(best_to_trace(spec, task.samples))
     signer = Signer(spec, shapes)
     alike: dict[str, list[str]] = {}
     for name, block in members.items():

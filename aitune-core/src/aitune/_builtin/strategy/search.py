@@ -102,8 +102,8 @@ class StrategySearch:
 
     def iter_results(self, backends: Sequence[Backend] | None = None) -> Iterator[list[Result]]:
         """Try one at a time, for as long as the caller asks. Yields each one's results: none if it failed."""
-        for _ in evaluate_in_turn(self._search, backends):
-            yield [self._result(recipe, size) for size, recipe in sorted(self._search.best.items())]
+        for best in evaluate_in_turn(self._search, backends):
+            yield [self._result(best[size], size) for size in sorted(best)]
 
     def raise_failure(self) -> None:
         """Raise what ended the last candidate that failed, if one did. Running out of `time_budget_s` is no failure."""
