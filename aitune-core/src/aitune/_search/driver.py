@@ -100,7 +100,8 @@ class Driver:
             return []
         try:
             with inference(search.task.spec.autocast):
-                if may_become_negligible(search, slowest):
+                search.was_put_off = may_become_negligible(search, slowest)
+                if search.was_put_off:
                     return []
                 search.open(self.options.cache_dir)
                 return search.add_candidates(policy.backends, early=True) if policy.compiles_early(search.task) else []

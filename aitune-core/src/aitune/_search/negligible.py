@@ -32,7 +32,8 @@ def _gain_so_far(search: Search) -> float:
 
 def is_negligible(search: Search) -> bool:
     gain = _gain_so_far(search)
-    limit = _NEGLIGIBLE_SHARE if gain > _CLEAR_GAIN else _NEGLIGIBLE_SHARE / 2
+    # Jobs that were put off would now run alone, and add all their time to the tuning's.
+    limit = _NEGLIGIBLE_SHARE if gain > _CLEAR_GAIN or search.was_put_off else _NEGLIGIBLE_SHARE / 2
     return gain > 1 and search.config.share < min(_MINOR_SHARE, limit * gain)
 
 

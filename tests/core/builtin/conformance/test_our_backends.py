@@ -20,7 +20,7 @@ TestEagerInHalfPrecision = conformance(lambda: Transformed(backend.TorchEagerBac
 TestInductorJit = conformance(backend.TorchInductorJitBackend, slow)
 TestInductorAot = conformance(backend.TorchInductorAotBackend, slow)
 TestOnnxRuntime = conformance(backend.ONNXRuntimeBackend, slow)
-TestOpenVINO = conformance(backend.OpenVINOBackend, slow)
+TestOpenVINO = conformance(lambda: backend.OpenVINOBackend(), slow)  # a GPU host may lack it, and still collect
 TestTorchAO = conformance(backend.TorchAOBackend, slow)
 TestTorchAOUncompiled = conformance(lambda: backend.TorchAOBackend(quantization="int8dq", compile=False))
 

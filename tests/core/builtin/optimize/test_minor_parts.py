@@ -6,11 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import aitune
 import aitune.torch as ait
 from aitune._capture import heavy
 from aitune._capture.examine import Findings
-from aitune._search import candidates, negligible
-from aitune.plugin import Candidate
+from aitune._search import candidates, driver, negligible
+from aitune.plugin import Candidate, Job
 from aitune.torch.tune_strategy import FastestStrategy
 from support import Clock, Costly, Paced, tuned
 
@@ -29,6 +30,18 @@ class Encoder(Slow):
     pass
 
 
+class Compiled(Paced):
+    def compile_jobs(self, module, graph_spec, data, device, cache_dir):
+        return [Job("unused:unused", cache_dir, (), ())] if type(module) is Slow else []
+
+
+class ShortJobs:
+    @aitune.hookimpl
+    def aitune_run_job(self, job, cancelled):
+        time.sleep(0.2)  # later graphs get a look only while it runs
+        return True
+
+
 class Pipeline:
     def __init__(self, clock, steps):
         self.encoder, self.denoiser, self.steps = Encoder(clock, lambda _: 10), Slow(clock, lambda _: 10), steps
@@ -41,13 +54,14 @@ class Pipeline:
 
 
 @pytest.fixture
-def winners(monkeypatch):
+def winners(monkeypatch, register):
     clock = Clock()
+    register(ShortJobs())
 
     def tune(steps, cheap_ms, compiled_ms=1):
         def offers(*_):
             cheap = Paced("cheap", clock, lambda _: cheap_ms)
-            compiled = Paced("compiled", clock, lambda _: compiled_ms)
+            compiled = Compiled("compiled", clock, lambda _: compiled_ms)
             return candidates.Offers([Candidate(cheap, 99), Candidate(compiled, 80, min_seconds=10)], [])
 
         monkeypatch.setattr(candidates, "collect_offers", offers)
@@ -69,6 +83,12 @@ def test_it_is_once_the_main_part_has_become_much_faster(winners):
 @pytest.mark.parametrize(("steps", "cheap_ms"), [(1, 3), (12, 9), (40, 11)])
 def test_it_is_if_it_matters_or_the_cheap_candidate_gained_little(winners, steps, cheap_ms):
     assert winners(steps, cheap_ms) == {"encoder": "compiled", "denoiser": "compiled"}
+
+
+def test_a_small_gain_is_enough_for_a_part_whose_jobs_were_put_off(winners, monkeypatch):
+    assert winners(steps=16, cheap_ms=9, compiled_ms=7.5)["encoder"] == "compiled"
+    monkeypatch.setattr(driver, "may_become_negligible", lambda search, slowest: search is not slowest)
+    assert winners(steps=16, cheap_ms=9, compiled_ms=7.5) == {"encoder": "cheap", "denoiser": "compiled"}
 
 
 @pytest.mark.parametrize(("gain", "waits"), [(1.2, True), (15.0, False)])
