@@ -133,7 +133,7 @@ class TorchInductorAotBackend(CompiledBackend):
             # Folding a batch norm rounds half-precision weights again, which can cost the last of the tolerance.
             plain.insert(1, Candidate(with_default_wrappers(cls, target)[0], top, GROUP, _MIN_SECONDS))
         # On a GPU a vendor's fused kernel can lose, so both are measured. On a CPU the rewrites only remove work.
-        group = None if on_gpu else GROUP
+        group = None if on_gpu and not _has_group_norms_of_free_size(target) else GROUP
         return [
             Candidate(
                 with_default_wrappers(lambda: cls(freezing=True, rewrites=True), target)[0], 80, group, _MIN_SECONDS
@@ -231,6 +231,13 @@ def _as_traced(tensor: torch.Tensor) -> torch.Tensor:
 
 def _weight_bytes(module: torch.nn.Module) -> int:
     return sum(weight.nbytes for weight in module.parameters())
+
+
+def _has_group_norms_of_free_size(target: Target) -> bool:
+    """Without their rewrite, those are slow both to compile and to run."""
+    pictures = [spec.shape[2:] for spec in target.graph_spec.input_spec.tensors if len(spec.shape) == 4]
+    is_free = any(isinstance(size, str) for shape in pictures for size in shape)
+    return is_free and any(isinstance(part, torch.nn.GroupNorm) for part in target.module.modules())
 
 
 def _lengths_are_fresh(graph_spec: GraphSpec, data: list[Sample]) -> bool:

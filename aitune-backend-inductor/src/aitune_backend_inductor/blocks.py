@@ -82,6 +82,7 @@ class BlockCompiler(TorchInductorAotBackend):
             # Tensor cores need channels-last. Inductor leaves it to cuDNN's own copies once the batch size is free.
             settings = decode_constant(job.options["settings"]) | {"force_layout_optimization": True}
             options["settings"] = encode_constant(settings)
+            options["rewrites"] = [*job.options["rewrites"], "group_norms"]
         return attrs.evolve(job, options=options)
 
     def _inputs_for_job(self, program: torch.export.ExportedProgram) -> contextlib.AbstractContextManager[None]:

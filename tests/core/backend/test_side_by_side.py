@@ -11,7 +11,7 @@ import aitune
 import aitune.torch as ait
 from aitune._backend import job_pool as pool
 from aitune._capture import heavy
-from aitune._search import candidates, schedule
+from aitune._search import candidates, driver, schedule
 from aitune.plugin import Candidate, Job
 from aitune.torch.tune_strategy import FastestStrategy
 from support import Function, Snapshot, graphs, mlp
@@ -111,6 +111,20 @@ def test_a_later_modules_endless_job_leaves_the_earlier_one_time(jobs):
     jobs(job)
     pipeline = tune(Pipeline(), Compiled(), time_budget_s=8)
     assert sorted(statuses(pipeline)) == ["selected", "timed out"]
+
+
+@pytest.mark.slow
+def test_a_later_modules_long_job_runs_in_the_time_that_was_kept_for_it(jobs, monkeypatch):
+    monkeypatch.setattr(driver, "_SHARE_OF_LATER", 0.5)
+    pipeline = Pipeline()
+    pipeline.first.append(Function(lambda x: time.sleep(0.01) or x))  # the slowest module goes first
+
+    def job(job, cancelled):
+        if job.options["features"] == 4 and cancelled.wait(7):  # over half of the first module's 10 s
+            raise RuntimeError
+
+    jobs(job)
+    assert statuses(tune(pipeline, Compiled(), time_budget_s=20)) == ["selected"] * 2
 
 
 def test_jobs_take_turns_where_memory_holds_only_one(jobs, monkeypatch, tmp_path):

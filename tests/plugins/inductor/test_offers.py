@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import aitune.torch as ait
-from aitune.plugin import decode_constant
+from aitune.plugin import Target, decode_constant
 from aitune.torch.backend import TorchInductorAotBackend
 from aitune.torch.tune_strategy import FastestStrategy
 from support import Snapshot, mlp, trials, tuned
@@ -42,3 +42,19 @@ def test_cudnn_attention_is_left_out_where_each_call_has_a_new_length(lengths, a
 
     tuned(mlp(), [torch.randn(length, 8) for length in lengths], Watching(), batch_sizes=[1])
     assert [found["cudnn"] for found in switches] == [allowed]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("sizes", "is_stand_by"), [([16, 24], True), ([16, 16], False)])
+def test_group_norms_of_free_sizes_are_compiled_without_their_rewrite_only_if_need_be(sizes, is_stand_by):
+    groups = {}
+
+    class Watching(Snapshot):
+        def build(self, module, graph_spec, data, device, cache_dir):
+            offered = TorchInductorAotBackend.offer_candidates(Target(module, graph_spec, device, 0.01))
+            groups.update({str(candidate.backend.describe()): candidate.group for candidate in offered})
+            return super().build(module, graph_spec, data, device, cache_dir)
+
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.GroupNorm(2, 8)).cuda().eval()
+    tuned(model, [torch.randn(3, size, size, device="cuda") for size in sizes], Watching(), batch_sizes=[1])
+    assert [group is not None for name, group in groups.items() if "rewrites=True" in name] == [is_stand_by]

@@ -151,6 +151,68 @@ def test_space_to_depth_holds_for_any_kernel_and_padding(kernel, padding, size):
     assert changed(layer, torch.randn(2, 3, *size).half(), "space_to_depth", 1e-2) == 1
 
 
+def picture(height=6, width=16, dtype=torch.bfloat16, channels_last=True, offset=0.0):
+    x = (offset + torch.randn(2, 12, height, width) + torch.randn(12, 1, 1)).to(dtype)
+    return x.contiguous(memory_format=torch.channels_last) if channels_last else x
+
+
+def with_group_norms(module, example, free):
+    dynamic = dict.fromkeys((0, 2, 3) if free else (0,), torch.export.Dim.AUTO)
+    program, counts = rewrite(torch.export.export(module, (example,), dynamic_shapes=(dynamic,)), ["group_norms"])
+    return program.module(), counts["group_norms"]
+
+
+@pytest.mark.parametrize(
+    ("options", "free", "places"),
+    [
+        ({}, False, 1),
+        ({"channels_last": False}, True, 1),
+        ({"channels_last": False}, False, 0),
+        ({"width": 8}, False, 0),
+        ({"dtype": torch.float32}, True, 0),
+    ],
+)
+def test_a_group_norm_goes_by_channel_where_inductor_would_read_or_index_slowly(options, free, places):
+    example = picture(**options)
+    assert with_group_norms(nn.GroupNorm(3, 12).to(example.dtype), example, free)[1] == places
+
+
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize("channels_last", [True, False])
+@pytest.mark.parametrize(("dtype", "offset"), [(torch.bfloat16, 0), (torch.float16, 0), (torch.float16, 60)])
+@torch.no_grad()
+def test_it_is_as_near_the_truth_as_its_precision_allows_at_another_size(affine, channels_last, dtype, offset):
+    layer = nn.GroupNorm(3, 12, affine=affine)
+    for weight in layer.parameters():
+        nn.init.uniform_(weight, 0.5, 1.5)
+    rewritten, places = with_group_norms(layer.to(dtype), picture(dtype=dtype, channels_last=channels_last), True)
+    x = picture(9, 21, dtype, channels_last, offset)[:1].repeat(3, 1, 1, 1) * torch.tensor([1, 0.5, 0]).view(3, 1, 1, 1)
+    actual = rewritten(x.to(dtype))
+    expected = F.group_norm(x.to(dtype).double(), 3, *(weight.double() for weight in layer.parameters()))
+    assert places == 1 and actual.dtype == dtype
+    assert (actual - expected).norm() / expected.norm() < torch.finfo(dtype).eps
+
+
+@torch.no_grad()
+def test_a_flat_picture_gives_no_nan():
+    rewritten, _ = with_group_norms(nn.GroupNorm(3, 12, 1e-6).half(), picture(dtype=torch.float16), True)
+    for value in torch.linspace(1, 900, 50):
+        assert rewritten(torch.full((2, 12, 7, 19), value).half()).abs().max() < 0.25
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@torch.no_grad()
+def test_compiled_group_norms_serve_new_sizes(device):
+    model = nn.Sequential(nn.GroupNorm(3, 12), nn.Conv2d(12, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.SiLU())
+    model = model.to(device, torch.bfloat16).eval()
+    first, second, new = (picture(*size, channels_last=False).to(device) for size in ((32, 32), (20, 48), (27, 35)))
+    backend = TorchInductorAotBackend(rewrites=("group_norms",))
+    fast = tuned(model, [first[0], first[1], second[0], second[1]], backend, batch_sizes=[2])
+    torch.testing.assert_close(fast(new), model(new), atol=0.05, rtol=0.02)
+    assert served(fast) == (1, 0)
+
+
 @pytest.mark.parametrize(("width", "places"), [(1024, 0), (1280, 1)])
 def test_only_a_norm_that_inductor_would_loop_over_is_held_in_registers(width, places):
     assert changed(nn.LayerNorm(width), torch.randn(2, width), "whole_norms") == places

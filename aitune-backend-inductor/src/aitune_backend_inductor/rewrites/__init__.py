@@ -21,6 +21,7 @@ REWRITES = {
     "onednn_linears": linears.use_onednn,
     "merge_fp8_linears": fp8.merge_siblings,
     "fp8_gelu": fp8.cheapen_gelu,
+    "group_norms": norms.group_norms_by_channel,
     "fold_batch_norm": convolutions.fold_batch_norms,
     "patches": convolutions.patches_as_products,
     "space_to_depth": convolutions.space_to_depth,

@@ -65,8 +65,9 @@ def run_job(job: Job, cancelled: threading.Event, deadline: float, timeout_s: fl
         hashes = {name: file_sha256(job.folder / name) for name in job.outputs}
         (job.folder / DONE_FILE).write_text(json.dumps(hashes))
     except Exception as caught:
-        cause = "build_timeout_s" if limit == timeout_s else "the time budget"
-        stopped = TimeoutError(f"stopped by {cause} after {time.monotonic() - start:.0f} s")
+        seconds = time.monotonic() - start
+        cause = "build_timeout_s" if limit == timeout_s and seconds >= limit else "the time budget"
+        stopped = TimeoutError(f"stopped by {cause} after {seconds:.0f} s")
         error = stopped if cancelled.is_set() else caught
     finally:
         timer.cancel()

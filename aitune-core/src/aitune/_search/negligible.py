@@ -34,7 +34,7 @@ def is_negligible(search: Search) -> bool:
     gain = _gain_so_far(search)
     # Jobs that were put off would now run alone, and add all their time to the tuning's.
     limit = _NEGLIGIBLE_SHARE if gain > _CLEAR_GAIN or search.was_put_off else _NEGLIGIBLE_SHARE / 2
-    return gain > 1 and search.config.share < min(_MINOR_SHARE, limit * gain)
+    return gain > 1 and search.config.share < min(1.0, limit * gain)  # never the slowest module itself
 
 
 def note_gain(slowest: Search, others: Iterable[Search]) -> None:

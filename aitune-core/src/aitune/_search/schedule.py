@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -28,10 +27,12 @@ if TYPE_CHECKING:
 
 # Left for loading, verifying and measuring what the jobs produce.
 _RESERVE_S, _RESERVE_SHARE = 10.0, 0.1
-# Of the time that is left when a graph's own jobs end. The rest is for its fallbacks.
+# Of the run's time that is left when a graph's own jobs end. The rest is for measuring, and for fallbacks.
 _WAIT_FOR_OTHERS = 0.5
 # Candidates that build alone leave the others this share of the time, unless it would be too short to compile in.
 _LEFT_BY_ALONE, _LEAST_ALONE_S = 0.5, 120.0
+# Blocks compile ahead of the cheap candidates only if they get this long, and still leave those their reserve.
+_LEAST_FIRST_S = 80.0
 # With this much of a GPU free, eager can run in fp32 beside the jobs.
 _AMPLE_BYTES = 16 << 30
 
@@ -44,6 +45,7 @@ def benchmark_all(search: Search, backends: Sequence[Backend] | None) -> dict[in
     """Evaluate every candidate. Returns the fastest at each batch size."""
     recipes, search.best = search.add_candidates(backends), {}
     if blocks := _worth_compiling_first(search, recipes):
+        search.alone_deadline = search.config.deadline - 2 * _RESERVE_S
         run_compile_jobs(search, blocks, recipes)
     for recipe in _prepared(search, recipes, ahead=True):
         search.evaluate(recipe)
@@ -80,7 +82,7 @@ def _worth_compiling_first(search: Search, recipes: Sequence[Recipe]) -> Recipe 
     if alone is None or search.task.device.type != "cuda" or search.progress[alone].stage is not Stage.WAITING:
         return None
     # A cheap candidate may be all that a minor module needs, or all that there is time for.
-    return alone if config.share >= 1 and config.seconds_left() > _LEAST_ALONE_S + 2 * _RESERVE_S else None
+    return alone if config.share >= 1 and config.seconds_left() > _LEAST_FIRST_S + 2 * _RESERVE_S else None
 
 
 def evaluate_in_turn(search: Search, backends: Sequence[Backend] | None) -> Iterator[dict[int, Recipe]]:
@@ -111,11 +113,14 @@ def _prepared(search: Search, recipes: Sequence[Recipe], ahead: bool) -> Iterato
 def run_compile_jobs(search: Search, recipe: Recipe, rivals: Sequence[Recipe] | None = None) -> None:
     """Prepare `recipe` and run its jobs. Meanwhile this process exports `rivals`, and then those of later graphs."""
     task, config = search.task, search.config
-    deadline = config.deadline - min(_RESERVE_S, _RESERVE_SHARE * config.seconds_left())
+    reserved = min(_RESERVE_S, _RESERVE_SHARE * config.seconds_left())
+    deadline = config.deadline - reserved
+    last_deadline = max([config.deadline, *(later.config.deadline for later, _ in search.upcoming)])
     if recipe.builds_alone:
         allowed = max(_LEAST_ALONE_S, (1 - _LEFT_BY_ALONE) * config.seconds_left())
         search.alone_deadline = min(search.alone_deadline, time.monotonic() + allowed)
-    with JobPool(deadline, config.build_timeout_s) as pool:
+        deadline = min(deadline, search.alone_deadline)
+    with JobPool(last_deadline - reserved, config.build_timeout_s) as pool:
         # A block's job is short, so later graphs' may queue for the cores that it frees.
         most = capacity() * (1.5 if recipe.builds_alone and task.device.type == "cuda" else 1)
 
@@ -140,8 +145,17 @@ def run_compile_jobs(search: Search, recipe: Recipe, rivals: Sequence[Recipe] | 
         release_memory(task.device)  # the jobs need their own
         with phase("compile", task.name, task.spec.name, "; ".join(names)):
             _use_idle_gpu(task)
-            _finish(pool, own, search.alone_deadline if recipe.builds_alone else math.inf)
-            _finish(pool, others, time.monotonic() + _WAIT_FOR_OTHERS * config.seconds_left())
+            _finish(pool, own, deadline)
+            _wait_for_others(pool, others, search, last_deadline)
+
+
+def _wait_for_others(pool: JobPool, others: _Started, search: Search, last_deadline: float) -> None:
+    """The wait comes out of the time that was kept for their graphs, as long as that leaves them half the rest."""
+    start, own_left = time.monotonic(), search.config.seconds_left()
+    _finish(pool, others, start + _WAIT_FOR_OTHERS * (last_deadline - start))
+    now = time.monotonic()
+    deadline = max(search.config.deadline, now + min(own_left, (last_deadline - now) / 2))
+    search.config = attrs.evolve(search.config, deadline=deadline)
 
 
 def _use_idle_gpu(task: Task) -> None:
@@ -188,7 +202,7 @@ def _start_due(
     return started
 
 
-def _finish(pool: JobPool, started: _Started, deadline: float = math.inf) -> None:
+def _finish(pool: JobPool, started: _Started, deadline: float) -> None:
     outcomes = pool.outcomes([future for *_, future in started], deadline)
     succeeded = {recipe for (_, recipe, *_), outcome in zip(started, outcomes, strict=True) if not outcome.error}
     for (search, recipe, job, _), outcome in zip(started, outcomes, strict=True):

@@ -76,6 +76,10 @@ def test_a_minor_part_that_is_fast_already_is_not_compiled(winners):
     assert winners(steps=30, cheap_ms=3, compiled_ms=2.5) == {"encoder": "cheap", "denoiser": "compiled"}
 
 
+def test_nor_is_a_larger_part_that_the_cheap_candidate_made_small(winners):
+    assert winners(steps=15, cheap_ms=1.5, compiled_ms=1.4) == {"encoder": "cheap", "denoiser": "compiled"}
+
+
 def test_it_is_once_the_main_part_has_become_much_faster(winners):
     assert winners(steps=12, cheap_ms=3) == {"encoder": "compiled", "denoiser": "compiled"}
 
