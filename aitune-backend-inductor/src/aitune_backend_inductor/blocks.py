@@ -78,11 +78,12 @@ class BlockCompiler(TorchInductorAotBackend):
         elif self.attention == "flash":
             switches["cudnn"] = False
         options = {**job.options, "switches": encode_constant(switches), "whole_rows": self.fused}
+        if device.type == "cuda":
+            options["rewrites"] = [*job.options["rewrites"], "group_norms"]
         if device.type == "cuda" and any(_is_half_convolution(node) for node in nodes):
             # Tensor cores need channels-last. Inductor leaves it to cuDNN's own copies once the batch size is free.
             settings = decode_constant(job.options["settings"]) | {"force_layout_optimization": True}
             options["settings"] = encode_constant(settings)
-            options["rewrites"] = [*job.options["rewrites"], "group_norms"]
         return attrs.evolve(job, options=options)
 
     def _inputs_for_job(self, program: torch.export.ExportedProgram) -> contextlib.AbstractContextManager[None]:
@@ -177,10 +178,12 @@ def _is_half(target: Target) -> bool:
 def _blockwise(target: Target, is_half: bool, min_share: float = _MIN_SHARE) -> Blockwise:
     if target.device.type == "cpu":
         return Blockwise(BlockCompiler(), [OneDnnVariant()], min_share=min_share)
-    own = _gpu_compilers(target) if target.device.type == "cuda" and is_half else [BlockCompiler()]
+    on_tensor_cores = target.device.type == "cuda" and is_half
+    own = _gpu_compilers(target) if on_tensor_cores else [BlockCompiler()]
     # On the most fused of them, so that a plugin's gain adds to theirs.
     rewritten = [PluginVariant(name, own[-1]) for name in offered_rewrites(target.device)]
-    return Blockwise(own[0], [*rewritten, *own[1:]], min_share=min_share, max_unrolled=_MAX_UNROLLED)
+    variants = [*rewritten, *own[1:]]
+    return Blockwise(own[0], variants, min_share=min_share, max_unrolled=_MAX_UNROLLED, channels_last=on_tensor_cores)
 
 
 def _gpu_compilers(target: Target) -> list[BlockCompiler]:

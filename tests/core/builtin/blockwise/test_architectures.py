@@ -62,7 +62,8 @@ def test_layers_that_fill_a_cache_are_not_compiled():
         by_blocks(model, torch.randint(100, (2, 5)), inference_function=model)
 
 
-def test_a_unets_stages_give_way_to_the_blocks_in_them():
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_unets_stages_give_way_to_the_blocks_in_them(channels_last):
     from diffusers import UNet2DConditionModel
 
     unet = UNet2DConditionModel(
@@ -80,7 +81,8 @@ def test_a_unets_stages_give_way_to_the_blocks_in_them():
     def denoise(latents):
         return unet(latents, torch.tensor(500), text), unet(latents[..., :4], torch.tensor(100), text)
 
-    fast = by_blocks(unet, torch.randn(2, 4, 8, 8), inference_function=denoise, batch_sizes=[2])
+    backend = Blockwise(Traced(), channels_last=channels_last)
+    fast = tuned(unet, torch.randn(2, 4, 8, 8), backend, inference_function=denoise, batch_sizes=[2])
     blocks = [m for m in unet.modules() if type(m).__name__ in ("ResnetBlock2D", "BasicTransformerBlock")]
     assert blocks_run(fast, unet, torch.randn(2, 4, 8, 12), torch.tensor(7), text) == len(blocks) == 16
 

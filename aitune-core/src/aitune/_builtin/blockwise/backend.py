@@ -21,9 +21,9 @@ from aitune._builtin.blockwise.binding import Bindings, bound_copy
 from aitune._builtin.blockwise.build import KindBuild, KindCode
 from aitune._builtin.blockwise.find import find_blocks, find_groups, structure_of, weight_share, with_exposed_blocks
 from aitune._builtin.blockwise.kinds import Kind, Survey, survey
+from aitune._builtin.blockwise.pictures import as_compiled
 from aitune._builtin.blockwise.signature import Signer
 from aitune._builtin.blockwise.weights import weights_of
-from aitune._builtin.shared_weights.weightless import with_weights
 from aitune._runtime.follow import FollowsChanges
 from aitune._spec.codec import decode_graph, encode_graph
 from aitune._spec.graph import GraphSpec, Sample, Shapes
@@ -36,6 +36,7 @@ class Blockwise(Backend, FollowsChanges):
     Each of `variants` compiles every kind too, and replaces `backend` for the kinds on which it is faster.
     It declines a model whose compiled blocks would hold less than `min_share` of the weights, embeddings aside.
     A repeated module with layers of its own around its blocks is compiled whole, up to `max_unrolled` such blocks.
+    With `channels_last`, blocks take and return their pictures in that layout, if the model's own code allows it.
     """
 
     backend_id = "aitune.blockwise"
@@ -43,7 +44,13 @@ class Blockwise(Backend, FollowsChanges):
     calls_forward = shares_weights = any_layout = True
 
     def __init__(
-        self, backend: Backend, variants: Sequence[Backend] = (), *, min_share: float = 0.0, max_unrolled: int = 0
+        self,
+        backend: Backend,
+        variants: Sequence[Backend] = (),
+        *,
+        min_share: float = 0.0,
+        max_unrolled: int = 0,
+        channels_last: bool = False,
     ) -> None:
         for given in (backend, *variants):
             if not isinstance(given, Backend):
@@ -53,7 +60,7 @@ class Blockwise(Backend, FollowsChanges):
         if not isinstance(max_unrolled, int) or max_unrolled < 0:
             raise ValueError(f"max_unrolled must be a number of blocks, not {max_unrolled!r}.")
         self.backend, self.variants = backend, list(variants)
-        self.min_share, self.max_unrolled = min_share, max_unrolled
+        self.min_share, self.max_unrolled, self.channels_last = min_share, max_unrolled, channels_last
         self._description = f"{backend.describe()} + block by block"
         self.ahead_of_time, self.guards_shapes = backend.ahead_of_time, backend.guards_shapes
         self._builds: list[KindBuild] | None = None
@@ -73,7 +80,7 @@ class Blockwise(Backend, FollowsChanges):
         module = with_exposed_blocks(module)
         groups, builds = set(find_groups(module, self.max_unrolled)), list[KindBuild]()
         while True:
-            found = survey(module, graph_spec, data, groups)
+            found = survey(module, graph_spec, data, groups, self.channels_last)
             builds = self._prepare(module, found, groups, cache_dir, builds)
             if groups.isdisjoint(found.reasons):
                 break
@@ -191,6 +198,7 @@ class Blockwise(Backend, FollowsChanges):
                 "blocks": list(names),
                 "shapes": code.kind.shapes,
                 "layout": code.layout,
+                "pictures": code.kind.pictures,
                 "backend": save_backend(code.backend, folder / str(number)),
             }
             for number, (code, names) in enumerate(served)
@@ -219,10 +227,11 @@ def _depth(module: torch.nn.Module, kind: Kind) -> int:
 def _load_code(saved: dict[str, Any], folder: Path, module: torch.nn.Module, device: torch.device) -> KindCode:
     spec, shapes = decode_graph(saved["spec"], device.type, device), tuple(map(tuple, saved["shapes"]))
     weights = weights_of(module.get_submodule(saved["blocks"][0]))
-    graph = with_weights(spec, weights.tensors)
-    backend = load_backend(saved["backend"], folder, weights.weightless(spec), graph, device)
+    pictures = tuple(saved.get("pictures", ()))
+    weightless, graph = as_compiled(weights, spec, pictures)
+    backend = load_backend(saved["backend"], folder, weightless, graph, device)
     # A signature holds only for the software that took it, so none is saved.
-    kind = Kind(spec, tuple(saved["blocks"]), shapes, Signer(spec, shapes).sign(weights))
+    kind = Kind(spec, tuple(saved["blocks"]), shapes, Signer(spec, shapes).sign(weights), pictures)
     return KindCode(kind, saved["layout"], backend, runner_of(backend, graph))
 
 

@@ -13,6 +13,7 @@ from aitune._backend.backend import Backend, FlatBackend
 from aitune._backend.trace_copy import copy_for_tracing
 from aitune._base.torch_private import BUFFERS, PARAMETERS
 from aitune._builtin.blockwise.build import KindCode
+from aitune._builtin.blockwise.pictures import arranged, arranged_shapes, with_contiguous_pictures
 from aitune._builtin.blockwise.weights import weights_of
 from aitune._runtime.dispatcher import Dispatcher
 from aitune._runtime.plan import UNCHECKED, Plan, Variant, single_variant_plan
@@ -34,6 +35,8 @@ class _BoundCode(FlatBackend):
         if weights.layout != code.layout:
             raise BackendUnavailableError("a block's weights differ in shape, dtype or layout from those of its code")
         self.graph_spec, self._code, self._weights = code.kind.spec, code, weights.tensors
+        self._pictures = code.kind.pictures
+        self.any_layout = bool(self._pictures)
 
     def build(
         self, module: torch.nn.Module, graph_spec: GraphSpec, data: list[Sample], device: torch.device, cache_dir: Path
@@ -41,12 +44,14 @@ class _BoundCode(FlatBackend):
         return self
 
     def run_flat(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        if self._pictures:
+            tensors = arranged(tensors, self._pictures)
         with self._code.lock:
             outputs: Sequence[torch.Tensor] = self._code.run([*tensors, *self._weights])
         return outputs
 
     def accepts_shapes(self, shapes: Shapes) -> bool:
-        return self._code.backend.accepts_shapes((*shapes, *shapes_of(self._weights)))
+        return self._code.backend.accepts_shapes((*arranged_shapes(shapes, self._pictures), *shapes_of(self._weights)))
 
     def describe(self) -> str:
         return self._code.backend.describe()
@@ -64,6 +69,8 @@ def bound_copy(module: torch.nn.Module, bindings: Bindings) -> torch.nn.Module:
     for name, own in plans.items():
         _serve(copy.get_submodule(name), Dispatcher(module.get_submodule(name), name, own, quiet=True), saved)
     _follow_between_calls(copy, [table for table in _settings(module) if id(table) in saved], saved)
+    if any(code.kind.pictures for code in bindings):
+        vars(copy)["forward"] = with_contiguous_pictures(copy.forward)
     return copy
 
 

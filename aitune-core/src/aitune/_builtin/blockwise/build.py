@@ -19,8 +19,9 @@ from aitune._backend.job import Job, is_done
 from aitune._backend.registry import runner_of, unbuilt_copy
 from aitune._base.text import summary
 from aitune._builtin.blockwise.kinds import Kind
+from aitune._builtin.blockwise.pictures import arranged, as_compiled
 from aitune._builtin.blockwise.weights import weights_of
-from aitune._builtin.shared_weights.weightless import Weightless, with_weights
+from aitune._builtin.shared_weights.weightless import Weightless
 from aitune._cache.fingerprint import digest
 from aitune._search.phases import active_tolerance
 from aitune._search.profiling import ProfilingConfig
@@ -64,16 +65,18 @@ class KindBuild:
 
     def _call(self, module: torch.nn.Module) -> tuple[Weightless, GraphSpec, list[Sample]]:
         spec, weights = self.kind.spec, weights_of(module.get_submodule(self.kind.blocks[0]))
-        weightless = weights.weightless(spec)
+        weightless, graph = as_compiled(weights, spec, self.kind.pictures)
         # A graph keeps the export of the module that it came from, so the variants share one.
-        graph = attrs.evolve(with_weights(spec, weights.tensors), origin=weakref.ref(weightless))
-        return weightless, graph, [((*spec.tensors(sample), *weights.tensors), {}) for sample in self._samples]
+        graph = attrs.evolve(graph, origin=weakref.ref(weightless))
+        inputs = (arranged(spec.tensors(sample), self.kind.pictures) for sample in self._samples)
+        return weightless, graph, [((*tensors, *weights.tensors), {}) for tensors in inputs]
 
     def prepare(self, module: torch.nn.Module, backends: Sequence[Backend], cache_dir: Path) -> None:
         """Export it. The first backend's failure is raised, and another's costs only that variant."""
         weightless, graph, samples = self._call(module)
         shapes = sorted({shapes_of(graph.tensors(sample)) for sample in samples})
-        key = digest(self.kind.signature, str(self.kind.spec.input_spec), shapes, self.kind.spec.autocast)[:16]
+        kind = self.kind
+        key = digest(kind.signature, str(kind.spec.input_spec), shapes, kind.spec.autocast, *kind.pictures)[:16]
         try:
             for number, backend in enumerate(map(unbuilt_copy, backends)):
                 folder = cache_dir / f"{key}-{number}"

@@ -14,6 +14,7 @@ import torch
 from aitune._backend.trace_copy import copy_for_tracing
 from aitune._base.text import summary
 from aitune._builtin.blockwise.find import find_blocks, structure_of
+from aitune._builtin.blockwise.pictures import pictures_of, takes_channels_last
 from aitune._builtin.blockwise.signature import Signer
 from aitune._builtin.blockwise.weights import weights_of
 from aitune._capture.edge_values import with_padded_masks
@@ -34,15 +35,20 @@ _SETS_ATTRIBUTES = "its attributes are set while the model runs"
 
 @attrs.frozen(eq=False)
 class Kind:
-    """Blocks that compute the same on calls like `spec`. Their `signature` was taken at `shapes`."""
+    """Blocks that compute the same on calls like `spec`. Their `signature` was taken at `shapes`.
+
+    Their code takes the inputs at the positions `pictures` in channels-last, and returns its own pictures so.
+    """
 
     spec: GraphSpec
     blocks: tuple[str, ...]
     shapes: Shapes
     signature: str
+    pictures: tuple[int, ...] = ()
 
     def is_like(self, other: Kind) -> bool:
-        return (self.blocks, self.shapes, self.signature) == (other.blocks, other.shapes, other.signature)
+        alike = (self.blocks, self.shapes, self.signature) == (other.blocks, other.shapes, other.signature)
+        return alike and self.pictures == other.pictures
 
 
 @attrs.define
@@ -77,8 +83,15 @@ def _form_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     return tree, tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in tensors)
 
 
-def survey(module: torch.nn.Module, graph: GraphSpec, data: Sequence[Sample], whole: Collection[str] = ()) -> Survey:
+def survey(
+    module: torch.nn.Module,
+    graph: GraphSpec,
+    data: Sequence[Sample],
+    whole: Collection[str] = (),
+    channels_last: bool = False,
+) -> Survey:
     blocks, found = find_blocks(module, whole), Survey()
+    channels_last = channels_last and takes_channels_last(module, blocks, graph, data[0])
     groups = _record(module, blocks, graph, data, found) if blocks else []
     stateful = set(found.reasons)
     for group in _most_repeated(groups, lambda group: group.names, found):
@@ -87,7 +100,7 @@ def survey(module: torch.nn.Module, graph: GraphSpec, data: Sequence[Sample], wh
                 # The others were made up, and a block that can be exported for only one should have a real one.
                 tuned = tuple(size for size in task.spec.batch_sizes if size in graph.batch_sizes)
                 task.spec.batch_sizes = tuned or task.spec.batch_sizes
-                _add_kinds(found, task, {name: blocks[name] for name in names})
+                _add_kinds(found, task, {name: blocks[name] for name in names}, channels_last)
     kept = _most_repeated(list(found.kinds), lambda kind: kind.blocks, found)
     found.kinds = {kind: found.kinds[kind] for kind in kept}
     return found
@@ -153,7 +166,7 @@ def _inputs(graph: GraphSpec, data: Sequence[Sample]) -> Iterator[tuple[list[tor
             yield padded, True
 
 
-def _add_kinds(found: Survey, task: Task, members: dict[str, torch.nn.Module]) -> None:
+def _add_kinds(found: Survey, task: Task, members: dict[str, torch.nn.Module], channels_last: bool) -> None:
     spec, reason = task.spec, task.findings.skip_reason
     if not reason and spec.output_spec is None:
         reason = "its result is not a fixed structure of tensors"
@@ -176,5 +189,6 @@ def _add_kinds(found: Survey, task: Task, members: dict[str, torch.nn.Module]) -
             found.leave_eager([name], summary(error))
         else:
             alike.setdefault(signature, []).append(name)
+    pictures = pictures_of(task.module, spec) if channels_last else ()
     for signature, names in alike.items():
-        found.kinds[Kind(spec, tuple(names), shapes, signature)] = task.samples
+        found.kinds[Kind(spec, tuple(names), shapes, signature, pictures)] = task.samples
