@@ -220,3 +220,25 @@ def test_a_job_gets_only_the_sizes_of_a_blocks_weights():
     x, a, b = loaded.example_inputs[0]
     assert torch.equal(x, program.example_inputs[0][0]) and (a.shape, b.shape) == SHAPES[1:]
     assert a.data_ptr() == b.data_ptr() and not a.any()
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_unets_blocks_pass_pictures_of_any_size_in_channels_last():
+    from diffusers import UNet2DConditionModel
+
+    stages = {"down_block_types": ("CrossAttnDownBlock2D",), "up_block_types": ("CrossAttnUpBlock2D",)}
+    sizes = {"cross_attention_dim": 32, "attention_head_dim": 2, "norm_num_groups": 8, "use_linear_projection": True}
+    unet = UNet2DConditionModel(block_out_channels=(64,), layers_per_block=2, **stages, **sizes)
+    unet, text = unet.to("cuda", torch.bfloat16).eval(), torch.randn(2, 3, 32, device="cuda").bfloat16()
+    step, x = torch.tensor(500, device="cuda"), torch.randn(2, 4, 32, 32, device="cuda").bfloat16()
+
+    def denoise(latents):
+        return unet(latents, step, text), unet(latents[..., :24, :20].contiguous(), step, text)
+
+    backend = Blockwise(BlockCompiler(), max_unrolled=16, channels_last=True)
+    fast, new = tuned(unet, x, backend, inference_function=denoise, batch_sizes=[2]), x[..., :28, :18].contiguous()
+    expected = unet(new, step, text).sample.float()
+    assert (fast(new, step, text).sample - expected).norm() < 0.03 * expected.norm()
+    assert served(fast) == (1, 0) and "eager" not in notes(fast)
