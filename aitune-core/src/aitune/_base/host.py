@@ -122,6 +122,12 @@ def giving_back(device: torch.device) -> Iterator[None]:
         torch.cuda.empty_cache()
 
 
+def release_large_cache(device: torch.device) -> None:
+    """Before a call that needs more memory than the last: it cannot join their pieces, and would add to them."""
+    if device.type == "cuda" and _cached_bytes(device) > _MUCH_GROWTH:
+        torch.cuda.empty_cache()
+
+
 def _cached_bytes(device: torch.device) -> int:
     return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 

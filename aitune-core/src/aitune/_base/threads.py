@@ -56,6 +56,7 @@ class CaptureTurns:
 
 class _Replay(threading.local):
     is_off = False
+    is_made_up = False
 
 
 replay = _Replay()
@@ -69,6 +70,16 @@ def without_replay() -> Iterator[None]:
         yield
     finally:
         replay.is_off = outer
+
+
+@contextlib.contextmanager
+def made_up_shapes() -> Iterator[None]:
+    """Calls on this thread get no graph of their own, which would hold memory for a shape that may never come."""
+    outer, replay.is_made_up = replay.is_made_up, True
+    try:
+        yield
+    finally:
+        replay.is_made_up = outer
 
 
 class OtherThreads:

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from aitune._base.text import summary
+from aitune._base.threads import made_up_shapes
 from aitune._capture.task import Task
 from aitune._runtime.dispatcher import Dispatcher
 from aitune._runtime.plan import Plan
@@ -65,7 +66,10 @@ def _check(task: Task, dispatcher: Dispatcher, tensors: list[torch.Tensor]) -> N
     if task.device.type == "cuda":  # where an index out of range would end the process's use of the GPU
         with BoundsChecker():
             task.module.forward(*args, **kwargs)
-    dispatcher.call(args, kwargs)
+    # A batch size comes again, and a length that stands for its class seldom does.
+    has_lengths = any(not axis.per_batch for axis in task.spec.axes.values())
+    with made_up_shapes() if has_lengths else contextlib.nullcontext():
+        dispatcher.call(args, kwargs)
 
 
 def _one_of_each_class(spec: GraphSpec, buckets: Iterable[Bucket]) -> list[Shapes]:

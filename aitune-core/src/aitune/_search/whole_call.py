@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 import torch
 
-from aitune._base.host import synchronize
+from aitune._base.host import release_large_cache, synchronize
 from aitune._base.text import summary
 from aitune._capture.recorder import Batches, ExampleCall, copied, numbers_in, on_device_of
 from aitune._report.report import TuningReport
@@ -201,6 +201,7 @@ def _time_in_turns(check: WholeCallCheck, calls: Sequence[Sample]) -> Timing:
                 seconds += timer.time_call(functools.partial(func, *args, **kwargs), device) / 1e3
         return seconds
 
+    release_large_cache(device)  # eager goes first, and tuned code fits in what it leaves
     with alone_on(device):
         load, end, pending = LoadMeter(), time.monotonic() + _SECONDS, itertools.cycle(calls)
         eager: list[float] = []

@@ -254,6 +254,8 @@ class CudaGraphs(FlatBackend, ReplaysGraphs, FollowsChanges):
         return self._captures.get(key)
 
     def _capture_if_due(self, key: Any, tensors: Sequence[torch.Tensor]) -> Capture | None:
+        if replay.is_made_up:
+            return None
         if self._ladder or len(self._captures) >= _FEW_CAPTURES:
             if len(self._sightings) >= _MAX_COUNTED:
                 self._sightings.clear()
