@@ -70,6 +70,37 @@ def test_text_of_many_lengths_has_one_copy_of_the_weights():
 
 
 @slow
+def test_splitting_and_joining_heads_computes_no_sizes():
+    dataset = [{name: batch[0] for name, batch in tokens(1, length).items()} for length in (5, 6, 9)]
+    built = built_directly(OpenVINOBackend(), small_bert(), dataset, batch_sizes=[1, 2])
+    reshapes = [op for op in built._session._general.model.get_runtime_model().get_ops() if "view" in op.friendly_name]
+    layers = [op.input_value(1).node.get_rt_info()["layerType"].astype(str) for op in reshapes]
+    assert layers and set(layers) == {"Const"}
+
+
+def reshaped(x):
+    rows, length, _ = x.shape
+    picked = x[x[..., 0] > 5]  # perhaps none
+    return (
+        x.reshape(rows, length, 2, 4) + 1,
+        x.reshape(length, rows, 8) + 1,
+        x.reshape(rows * length, 8) + 1,
+        x.reshape(rows, length * 8) + 1,
+        (x + 1).reshape(rows, length, 8),
+        picked.reshape(picked.shape[0], 2, 4) + 1,
+        picked.reshape(2, picked.shape[0], 4) + 1,
+    )
+
+
+@slow
+def test_reshapes_keep_their_meaning_at_new_sizes_and_with_no_elements():
+    model = Function(reshaped)
+    fast = tuned(model, [10 * torch.rand(n, 8) for n in (5, 5, 9, 9)], OpenVINOBackend(), batch_sizes=[1, 2])
+    for x in (10 * torch.rand(3, 7, 8), 10 * torch.rand(2, 11, 8), torch.zeros(2, 6, 8)):
+        assert_serves(fast, model, x)
+
+
+@slow
 @pytest.mark.skipif("avx512f" not in cpu_features(), reason="what OpenVINO fuses depends on the CPU")
 def test_attention_runs_as_one_kernel():
     batch = tokens(2, 6)
