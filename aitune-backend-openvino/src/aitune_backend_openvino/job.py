@@ -9,6 +9,7 @@ from typing import Any
 from aitune.plugin import OnnxSource
 from aitune_backend_openvino.int8 import quantize
 from aitune_backend_openvino.limits import check_model
+from aitune_backend_openvino.pools import drop_nan_searches
 from aitune_backend_openvino.reshapes import fix_targets
 from aitune_backend_openvino.runtime import core, library
 from aitune_backend_openvino.session import USUAL_SHAPES, Session
@@ -38,6 +39,7 @@ def _write_model(folder: Path, precision: str, weight_bits: int, usual_shapes: l
 
     source = onnx_ir.load(folder / OnnxSource.MODEL)
     check_model(source)
+    drop_nan_searches(source)
     fix_targets(source)
     onnx_ir.save(source, folder / OnnxSource.MODEL)
     model, notes = _read(folder / OnnxSource.MODEL), []

@@ -78,6 +78,15 @@ def test_splitting_and_joining_heads_computes_no_sizes():
     assert layers and set(layers) == {"Const"}
 
 
+@slow
+def test_a_max_pool_runs_alone():
+    built = built_directly(OpenVINOBackend(), Residual(), torch.randn(2, 3, 16, 16), batch_sizes=[2])
+    layers = [
+        op.get_rt_info()["layerType"].astype(str) for op in built._session._usual.model.get_runtime_model().get_ops()
+    ]
+    assert layers.count("Pooling") == 1
+
+
 def reshaped(x):
     rows, length, _ = x.shape
     picked = x[x[..., 0] > 5]  # perhaps none
