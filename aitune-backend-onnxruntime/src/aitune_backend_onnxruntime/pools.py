@@ -11,12 +11,10 @@ from aitune.plugin import OnnxSource
 def cheapen_pools(folder: Path) -> None:
     """The conversion takes a window's average where that is NaN. Adding 0 or NaN instead costs a third as much."""
     import onnx_ir
-    from onnx_ir.passes.common import RemoveUnusedNodesPass
     from onnxscript.rewriter import RewriteRule
 
     model = onnx_ir.load(folder / OnnxSource.MODEL)
     if RewriteRule(_choice, _sum, _is_fp32, remove_nodes=False).apply_to_model(model):
-        RemoveUnusedNodesPass()(model)
         onnx_ir.save(model, folder / OnnxSource.MODEL)
 
 
