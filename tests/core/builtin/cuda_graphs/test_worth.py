@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from aitune._base.host import release_memory
 from aitune._base.threads import replay
 from aitune._runtime.module import state_of
 from aitune.plugin import CudaGraphs, capture_cuda_graph
@@ -65,3 +66,21 @@ def test_a_capture_does_not_hold_the_memory_of_its_warm_up_too():
     before = torch.cuda.memory_reserved()
     capture_cuda_graph(lambda: few_long_kernels(x), x.device)
     assert activation < torch.cuda.max_memory_reserved() - before < 2 * activation
+
+
+def ever_wider(x):
+    for width in range(8, 17):
+        x = x.new_ones(width << 22).add_(x[0])[:4].clone()
+    return x
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_graph_holds_little_more_than_the_peak_of_its_call():
+    x, peak = torch.rand(4, device="cuda"), 4 * (16 << 22)
+    release_memory(x.device)
+    before = torch.cuda.memory_reserved()
+    fast = tuned(Function(ever_wider), x, CudaGraphs(TorchEagerBackend()), batch_sizes=[len(x)])
+    torch.testing.assert_close(fast(x), ever_wider(x))
+    release_memory(x.device)
+    assert served(fast) == (1, 0) and peak < torch.cuda.memory_reserved() - before < 1.5 * peak

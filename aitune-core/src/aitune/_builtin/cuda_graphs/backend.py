@@ -26,7 +26,7 @@ from aitune._base.torch_private import borrowed, raw_stream
 from aitune._builtin.cuda_graphs.cache import CudaGraphCache
 from aitune._builtin.cuda_graphs.capture import capture_cuda_graph
 from aitune._builtin.cuda_graphs.padding import Padding, fill_corner, learn_padding, zero_padded
-from aitune._builtin.cuda_graphs.worth import gains_nothing, replay_seconds
+from aitune._builtin.cuda_graphs.worth import gains_nothing, pool_bytes, replay_seconds
 from aitune._runtime.follow import FollowsChanges
 from aitune._runtime.graph_checks import GraphChecks, ReplaysGraphs
 from aitune._runtime.witness import Witness
@@ -102,6 +102,7 @@ class CudaGraphs(FlatBackend, ReplaysGraphs, FollowsChanges):
         self._warmed: set[Shapes] = set()  # those that larger calls are padded to, with no graph
         self._checks: GraphChecks | None = None
         self._dropped: set[Any] = set()  # the shapes that had a graph before the checks came
+        self._pool_bytes = 0  # what a new pool takes in one piece
         self._start_afresh()
         self._stream = torch.cuda.current_stream(self._device)
         self._stream_handle = self._stream.cuda_stream
@@ -154,13 +155,18 @@ class CudaGraphs(FlatBackend, ReplaysGraphs, FollowsChanges):
 
     def release_other_shapes(self, samples: Sequence[Sequence[torch.Tensor]]) -> None:
         """A pool never shrinks, so what stays is captured again, the largest first, in a new one."""
+        if not self._turns.is_alone():
+            return
         keyed = {_key(tensors): tensors for tensors in samples}
-        kept = keyed.keys() & (self._captures.captured() | self._dropped)
-        if kept != self._captures.captured() and self._turns.is_alone():
+        graphed = keyed.keys() & (self._captures.captured() | self._dropped)
+        kept = sorted(graphed, key=lambda key: -sum(map(math.prod, key)))
+        if kept:
+            self._pool_bytes = pool_bytes(functools.partial(self._direct, keyed[kept[0]]), self._device)
+        if self._pool_bytes or graphed != self._captures.captured():
             with self._lock:
                 self._start_afresh()
                 release_memory(self._device)
-                for key in sorted(kept, key=lambda key: -sum(map(math.prod, key))):
+                for key in kept:
                     self._first_use(key, keyed[key])
             release_memory(self._device)
 
@@ -227,6 +233,8 @@ class CudaGraphs(FlatBackend, ReplaysGraphs, FollowsChanges):
             return inputs, [borrowed(output) for output in outputs]
 
         def run() -> list[torch.Tensor]:
+            if self._pool_bytes and not self._captures.captured():
+                torch.empty(self._pool_bytes, dtype=torch.uint8, device=self._device)  # the pool keeps it
             outputs = self._direct(inputs)
             if self._checks:
                 self._checks.launch(outputs)
