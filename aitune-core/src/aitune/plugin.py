@@ -19,6 +19,7 @@ from aitune._backend.registry import find_backend
 from aitune._backend.shape_guard import ShapeGuard
 from aitune._backend.transforms import Transform, Transformed
 from aitune._base.config import config
+from aitune._base.cuda_graph import capture_cuda_graph
 from aitune._base.events import Event
 from aitune._base.graph_rewrite import GraphRewrite
 from aitune._base.host import cpu_features, package_version
@@ -27,7 +28,6 @@ from aitune._builtin.blockwise.backend import Blockwise
 from aitune._builtin.compat.backend_config import BackendConfig
 from aitune._builtin.cuda_graphs.backend import CudaGraphs
 from aitune._builtin.cuda_graphs.cache import CudaGraphCache
-from aitune._builtin.cuda_graphs.capture import capture_cuda_graph
 from aitune._builtin.local_jobs.plugin import run_job_locally
 from aitune._builtin.onnx.source import OnnxSource
 from aitune._builtin.precision import Autocast, ChannelsLast, Precision, autocasting

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from aitune._builtin.cuda_graphs.capture import own_casts
+from aitune._base.cuda_graph import own_casts
 from aitune.torch.backend import TorchInductorJitBackend
 from support import served, tuned
 

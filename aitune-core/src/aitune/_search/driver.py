@@ -19,7 +19,7 @@ from aitune._runtime.scope import diverted
 from aitune._search.candidates import recipes_for
 from aitune._search.config import Policy
 from aitune._search.explain import DRY_RUN
-from aitune._search.negligible import may_become_negligible, note_gain
+from aitune._search.negligible import gain_if_negligible, note_gain
 from aitune._search.options import Options
 from aitune._search.search import NOTHING_CORRECT, Search
 from aitune._spec.calls import inference
@@ -100,8 +100,8 @@ class Driver:
             return []
         try:
             with inference(search.task.spec.autocast):
-                search.was_put_off = may_become_negligible(search, slowest)
-                if search.was_put_off:
+                search.expected_gain = gain_if_negligible(search, slowest)
+                if search.expected_gain:
                     return []
                 search.open(self.options.cache_dir)
                 return search.add_candidates(policy.backends, early=True) if policy.compiles_early(search.task) else []

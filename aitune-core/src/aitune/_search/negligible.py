@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import attrs
+import torch
 
+from aitune._base.cuda_graph import capture_cuda_graph, replay_seconds
 from aitune._base.host import launch_share
+from aitune._capture.task import Task
 from aitune._spec.graph import cloned
 from aitune._spec.state import preserved_state
 
@@ -16,8 +20,10 @@ if TYPE_CHECKING:
 
 NEGLIGIBLE = "the module now takes too little of the whole call to be worth compiling"
 
-# Of the tuned time of the pipeline's slowest module: a minor one's before any candidate, and a negligible one's after.
-_MINOR_SHARE, _NEGLIGIBLE_SHARE = 0.3, 0.1
+# Of the tuned time of the pipeline's slowest module.
+_NEGLIGIBLE_SHARE = 0.1
+# Of a call's time, spent on launching it.
+_WAITS_FOR_HOST = 0.5
 # A candidate that gains less has left the module bound by its kernels, which a compiler may still halve.
 _CLEAR_GAIN = 1.25
 # Of a module that no candidate has been timed on yet.
@@ -33,8 +39,9 @@ def _gain_so_far(search: Search) -> float:
 def is_negligible(search: Search) -> bool:
     gain = _gain_so_far(search)
     # Jobs that were put off would now run alone, and add all their time to the tuning's.
-    limit = _NEGLIGIBLE_SHARE if gain > _CLEAR_GAIN or search.was_put_off else _NEGLIGIBLE_SHARE / 2
-    return gain > 1 and search.config.share < min(1.0, limit * gain)  # never the slowest module itself
+    limit = _NEGLIGIBLE_SHARE if gain > _CLEAR_GAIN or search.expected_gain else _NEGLIGIBLE_SHARE / 2
+    # Never the slowest module itself.
+    return gain > 1 and search.config.share < min(1.0, limit * max(gain, search.expected_gain))
 
 
 def note_gain(slowest: Search, others: Iterable[Search]) -> None:
@@ -44,11 +51,24 @@ def note_gain(slowest: Search, others: Iterable[Search]) -> None:
         search.config = attrs.evolve(search.config, share=search.config.share * min(gains, default=1.0))
 
 
-def may_become_negligible(search: Search, slowest: Search) -> bool:
-    """Whether it is a minor module whose GPU waits for the host, which a CUDA graph mends."""
-    task, gain = search.task, _gain_so_far(slowest) or _LIKELY_GAIN
-    if task.device.type == "cpu" or task.findings.is_heavy or search.config.share * max(1.0, gain) >= _MINOR_SHARE:
-        return False
-    call, tensors = task.spec.caller(task.module.forward), list(map(cloned, task.spec.tensors(task.samples[0])))
-    with preserved_state([task.module]):
-        return launch_share(lambda: call(tensors)) > 0.5
+def gain_if_negligible(search: Search, slowest: Search) -> float:
+    """What a CUDA graph would gain a module that waits for the host, if that leaves it negligible, and else 0."""
+    task, share = search.task, search.config.share * max(1.0, _gain_so_far(slowest) or _LIKELY_GAIN)
+    if task.device.type != "cuda" or task.findings.is_heavy or task.is_step or share >= 1:
+        return 0.0
+    gain = _graph_gain(task)
+    return gain if share < _NEGLIGIBLE_SHARE * gain else 0.0
+
+
+def _graph_gain(task: Task) -> float:
+    """Over its recorded calls, so that whatever slowed the host then, and swelled its share, cancels out."""
+    largest = max(map(task.spec.tensors, task.samples), key=lambda tensors: sum(tensor.numel() for tensor in tensors))
+    call = functools.partial(task.spec.caller(task.module.forward), list(map(cloned, largest)))
+    with preserved_state([task.module]), torch.cuda.device(task.device):
+        if launch_share(call) <= _WAITS_FOR_HOST:
+            return 0.0
+        try:
+            graph, _ = capture_cuda_graph(call, task.device)
+        except Exception:  # its candidate will say why
+            return 0.0
+        return task.seconds / task.calls / replay_seconds(graph)

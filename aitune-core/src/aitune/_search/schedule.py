@@ -35,6 +35,8 @@ _LEFT_BY_ALONE, _LEAST_ALONE_S = 0.5, 120.0
 _LEAST_FIRST_S = 80.0
 # With this much of a GPU free, eager can run in fp32 beside the jobs.
 _AMPLE_BYTES = 16 << 30
+# A negligible module gets no such copy of its weights, even from a job that has ended.
+_LARGE_COPY_BYTES = 1 << 30
 
 Upcoming = tuple["Search", Callable[[], Sequence[Recipe]]]
 """A search whose turn is still to come, and a way to get its recipes."""
@@ -103,6 +105,8 @@ def _prepared(search: Search, recipes: Sequence[Recipe], ahead: bool) -> Iterato
         is_open = progress.stage is not Stage.ENDED and not progress.trial.seconds.get("compile")
         if is_open and (reason := _why_pruned(search, recipe, recipes[:index])):
             search.end(recipe, "skipped", reason)
+        elif progress.stage is Stage.PREPARED and _is_not_worth_its_memory(search, recipe):
+            search.end(recipe, "skipped", NEGLIGIBLE)
         elif is_open and not _has_time(search, recipe):
             search.skip_for_time(recipe)
         elif progress.stage is Stage.WAITING:
@@ -241,6 +245,10 @@ def _why_pruned(search: Search, recipe: Recipe, earlier: Sequence[Recipe]) -> st
     if len(inaccurate) > forgiven:
         return f"its precision was too low for {progress[inaccurate[0]].trial.candidate}"
     return ""
+
+
+def _is_not_worth_its_memory(search: Search, recipe: Recipe) -> bool:
+    return is_negligible(search) and recipe.stack().copied_bytes(search.task.module) >= _LARGE_COPY_BYTES
 
 
 def _has_time(search: Search, recipe: Recipe) -> bool:

@@ -59,7 +59,7 @@ class Search:
         self.progress: dict[Recipe, Progress] = {}
         self.best: dict[int, Recipe] = {}  # by batch size, of those that are being compared
         self.upcoming: Sequence[Upcoming] = ()
-        self.was_put_off = False  # its jobs did not start beside another graph's, in case they are not needed
+        self.expected_gain = 0.0  # from a CUDA graph, if its jobs were put off because that should be enough
         self.needed_s = 0.0  # the least that a candidate which the budget stopped would have taken
         self.alone_deadline = math.inf  # for the candidates that build alone, set by the first of them
         self._declined: list[Trial] = []

@@ -121,7 +121,7 @@ def test_threads_on_their_own_streams_get_their_own_answers(pair):
 )
 @pytest.mark.parametrize("others", [[], ["another thread"]])
 def test_a_module_that_waits_for_the_gpu_is_not_captured_and_cuda_stays_usable(function, others, monkeypatch):
-    monkeypatch.setattr("aitune._builtin.cuda_graphs.capture.other_threads", lambda: others)
+    monkeypatch.setattr("aitune._base.cuda_graph.other_threads", lambda: others)
     backends = [CudaGraphs(TorchEagerBackend()), TorchEagerBackend()]
     strategy = FirstWinsStrategy(backends).enable_performance_validation(False)
     fast = ait.optimize(Function(function), torch.randn(4, 8, device="cuda"), strategy=strategy)

@@ -13,7 +13,7 @@ from aitune._capture.examine import Findings
 from aitune._search import candidates, driver, negligible
 from aitune.plugin import Candidate, Job
 from aitune.torch.tune_strategy import FastestStrategy
-from support import Clock, Costly, Paced, tuned
+from support import Clock, Costly, Function, Paced, tuned
 
 pytestmark = pytest.mark.slow
 
@@ -91,20 +91,45 @@ def test_it_is_if_it_matters_or_the_cheap_candidate_gained_little(winners, steps
 
 def test_a_small_gain_is_enough_for_a_part_whose_jobs_were_put_off(winners, monkeypatch):
     assert winners(steps=16, cheap_ms=9, compiled_ms=7.5)["encoder"] == "compiled"
-    monkeypatch.setattr(driver, "may_become_negligible", lambda search, slowest: search is not slowest)
+    monkeypatch.setattr(driver, "gain_if_negligible", lambda search, slowest: 1.1)
     assert winners(steps=16, cheap_ms=9, compiled_ms=7.5) == {"encoder": "cheap", "denoiser": "compiled"}
 
 
-@pytest.mark.parametrize(("gain", "waits"), [(1.2, True), (15.0, False)])
-def test_on_a_gpu_it_compiles_beside_a_main_part_that_has_gained_much_already(monkeypatch, gain, waits):
-    monkeypatch.setattr(negligible, "launch_share", lambda _: 1.0)
-    spec = SimpleNamespace(caller=lambda forward: forward, tensors=lambda sample: [])
-    task = SimpleNamespace(device=torch.device("cuda"), spec=spec, module=torch.nn.Identity(), samples=[()])
-    task.findings = Findings()
-    minor = SimpleNamespace(task=task, config=SimpleNamespace(share=0.1))
-    cheap = SimpleNamespace(trial=SimpleNamespace(speedup={1: gain}))
+def test_a_recording_that_a_slow_host_drew_out_does_not_get_it_compiled(winners, monkeypatch):
+    monkeypatch.setattr(driver, "gain_if_negligible", lambda search, slowest: 8.0)
+    assert winners(steps=3, cheap_ms=5, compiled_ms=4.9) == {"encoder": "cheap", "denoiser": "compiled"}
+
+
+@pytest.mark.parametrize(("copied", "winner"), [(1 << 20, "compiled"), (1 << 30, "cheap")])
+def test_a_job_that_has_ended_gives_it_no_large_copy_of_its_weights(winners, monkeypatch, copied, winner):
+    monkeypatch.setattr(Compiled, "compile_jobs", lambda self, *given: [Job("unused:unused", given[-1], (), ())])
+    monkeypatch.setattr(Compiled, "copied_bytes", lambda self, module: copied)
+    assert winners(steps=30, cheap_ms=3, compiled_ms=2.5) == {"encoder": winner, "denoiser": "compiled"}
+
+
+@pytest.mark.parametrize(
+    ("share", "main_gain", "graph_gain", "waits"),
+    [(0.1, 1.2, 3.0, True), (0.3, 1.5, 7.0, True), (0.1, 15.0, 30.0, False), (0.15, 1.5, 1.7, False)],
+)
+def test_on_a_gpu_its_jobs_wait_only_if_a_cuda_graph_will_be_enough(monkeypatch, share, main_gain, graph_gain, waits):
+    monkeypatch.setattr(negligible, "_graph_gain", lambda _: graph_gain)
+    task = SimpleNamespace(device=torch.device("cuda"), findings=Findings(), is_step=False)
+    minor = SimpleNamespace(task=task, config=SimpleNamespace(share=share))
+    cheap = SimpleNamespace(trial=SimpleNamespace(speedup={1: main_gain}))
     slowest = SimpleNamespace(best={1: "cheap"}, progress={"cheap": cheap})
-    assert negligible.may_become_negligible(minor, slowest) is waits
+    assert negligible.gain_if_negligible(minor, slowest) == (graph_gain if waits else 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("can_be_captured", [True, False])
+def test_the_gain_of_a_cuda_graph_is_measured_on_one(monkeypatch, can_be_captured):
+    monkeypatch.setattr(negligible, "launch_share", lambda _: 1.0)
+    monkeypatch.setattr(negligible, "replay_seconds", lambda graph: graph.replay() or 0.002)
+    module = Function(torch.sin if can_be_captured else lambda x: x * x.sum().item())
+    spec = SimpleNamespace(caller=lambda forward: lambda tensors: forward(*tensors), tensors=list)
+    x = torch.rand(8, device="cuda")
+    task = SimpleNamespace(device=x.device, spec=spec, module=module, samples=[(x,)], seconds=0.04, calls=4)
+    assert negligible._graph_gain(task) == pytest.approx(5 if can_be_captured else 0)
 
 
 class Caching(torch.nn.Module):

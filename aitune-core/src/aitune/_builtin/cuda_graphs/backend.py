@@ -19,14 +19,14 @@ from aitune._backend.backend import Backend, FlatBackend, Requirements
 from aitune._backend.job import Job
 from aitune._backend.recipe import Recipe, readers, recipe_of
 from aitune._backend.registry import load_backend, runner_of, save_backend
+from aitune._base.cuda_graph import capture_cuda_graph, replay_seconds
 from aitune._base.host import giving_back, release_memory, synchronize, timed
 from aitune._base.text import summary
 from aitune._base.threads import CaptureTurns, replay
 from aitune._base.torch_private import borrowed, raw_stream
 from aitune._builtin.cuda_graphs.cache import CudaGraphCache
-from aitune._builtin.cuda_graphs.capture import capture_cuda_graph
 from aitune._builtin.cuda_graphs.padding import Padding, fill_corner, learn_padding, zero_padded
-from aitune._builtin.cuda_graphs.worth import gains_nothing, pool_bytes, replay_seconds
+from aitune._builtin.cuda_graphs.worth import gains_nothing, pool_bytes
 from aitune._runtime.follow import FollowsChanges
 from aitune._runtime.graph_checks import GraphChecks, ReplaysGraphs
 from aitune._runtime.witness import Witness
@@ -191,7 +191,7 @@ class CudaGraphs(FlatBackend, ReplaysGraphs, FollowsChanges):
                     continue
                 if capture := self._first_use(shapes, list(map(resized, samples[0], shapes))):
                     kept.append(shapes)
-                    if min(replay_seconds(capture[0]) for _ in range(3)) > launch_s:
+                    if replay_seconds(capture[0]) > launch_s:
                         too_large.append(shapes)
             self._padding, self._ladder = padding, kept
         self._warm_past_ladder()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from aitune._builtin.cuda_graphs.capture import capture_cuda_graph
+from aitune._base.cuda_graph import capture_cuda_graph
 from aitune.errors import NotCoveredError
 
 

@@ -50,13 +50,3 @@ def pool_bytes(call: Callable[[], object], device: torch.device) -> int:
         return 0
     may_split = torch.cuda.memory_stats(device).get("max_split_size", -1) < 0
     return int(_GAPS * meter.peak()) if may_split and meter.peak() >= _LARGE_POOL_BYTES else 0
-
-
-def replay_seconds(graph: torch.cuda.CUDAGraph) -> float:
-    """By the GPU's clock, which leaves out any wait for another process's turn."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    graph.replay()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) / 1e3
