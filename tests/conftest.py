@@ -3,12 +3,12 @@ import logging
 import os
 import signal
 
-import forked_jobs
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import aitune.torch as ait
+from aitune._builtin.local_jobs.plugin import server
 from aitune.plugin import plugin_manager
 
 settings.register_profile(
@@ -41,7 +41,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 @pytest.fixture(autouse=True, scope="session")
 def jobs_start_warm():
-    with forked_jobs.installed():
+    with server.kept():  # or each test would start its own
         yield
 
 

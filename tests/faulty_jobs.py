@@ -1,9 +1,14 @@
-"""Compile jobs that go wrong. They import no torch, so they start at once."""
+"""Compile jobs that go wrong, and one that describes its process."""
 
 import ctypes
+import json
+import os
 import subprocess
+import sys
 import time
 from pathlib import Path
+
+import psutil
 
 
 def segfault(folder, marker):
@@ -19,3 +24,12 @@ def sleep(folder, marker):
     Path(f"{marker}.new").write_text(str(child.pid))
     Path(f"{marker}.new").rename(marker)
     time.sleep(1000)
+
+
+def describe(folder, marker):
+    is_warm = "torch._dynamo" in sys.modules
+    torch = sys.modules.get("torch")
+    facts = {"is_warm": is_warm, "threads": torch and torch.get_num_threads(), "folder": str(folder)}
+    facts |= {"server": psutil.Process().parent().ppid(), "variable": os.environ.get("FOR_THE_JOB")}
+    print(json.dumps({**facts, "earlier_jobs": getattr(sys, "jobs_run", 0)}))
+    sys.jobs_run = 1

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -172,6 +173,15 @@ def wakes_torch_threads(call):
             return woke
     finally:
         torch.set_num_threads(count)
+
+
+def is_gone(marker):
+    pid = int(Path(marker).read_text())
+    for _ in range(100):
+        if not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+            return True
+        time.sleep(0.05)
+    return False
 
 
 def run_python(code, *arguments, cwd=None, env=None, check=True):

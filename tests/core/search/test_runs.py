@@ -11,7 +11,6 @@ import sys
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
@@ -20,7 +19,21 @@ import aitune.torch as ait
 from aitune.errors import TuningError
 from aitune.plugin import Job
 from aitune.torch.tune_strategy import FastestStrategy, FirstWinsStrategy, OneBackendStrategy
-from support import ROOT, Clock, Costly, Paced, Snapshot, forced, graphs, mlp, run_python, served, trials, tuned
+from support import (
+    ROOT,
+    Clock,
+    Costly,
+    Paced,
+    Snapshot,
+    forced,
+    graphs,
+    is_gone,
+    mlp,
+    run_python,
+    served,
+    trials,
+    tuned,
+)
 
 X = torch.linspace(-1, 1, 32).reshape(4, 8)
 
@@ -75,15 +88,6 @@ class WithJob(Snapshot):
     def compile_jobs(self, module, graph_spec, data, device, cache_dir):
         (cache_dir / "input").touch()
         return [Job(f"faulty_jobs:{self.name}", cache_dir, ("input",), (), {"marker": str(Path("pid").absolute())})]
-
-
-def is_gone(marker):
-    pid = int(Path(marker).read_text())
-    for _ in range(100):
-        if not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
-            return True
-        time.sleep(0.05)
-    return False
 
 
 def test_a_job_that_dies_costs_one_candidate(warned):

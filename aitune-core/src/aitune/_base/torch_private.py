@@ -19,6 +19,8 @@ COMPILED_CALL = "_compiled_call_impl"
 FUNCTIONAL_HOMES = ("torch", "torch._C._nn", "torch._C", "torch.nn.functional")  # where its functions are defined
 PYTREE_LOGGER = "torch.utils._pytree"
 READ_SCALAR = "aten::_local_scalar_dense"
+TRACER_MODULE, INDUCTOR_MODULE = "torch._dynamo", "torch._inductor.compile_fx"
+ONNX_EXPORTER_MODULE = "torch.onnx._internal.exporter._compat"
 
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
