@@ -24,6 +24,8 @@ _INSTRUCTIONS = re.compile(r"s?sse.*|avx.*|amx.*|fma|f16c|bmi\d|popcnt|movbe|gfn
 _SMALL_CACHE = 4
 # Less than a CUDA context is not worth the wait for the GPU.
 _MUCH_GROWTH = 512 << 20
+# Python 3.12 has a few hundred frozen objects of its own.
+_FROZEN_AT_START = 10_000
 
 
 def checked_device(device: str | int | torch.device) -> torch.device:
@@ -111,6 +113,21 @@ def release_memory(device: torch.device) -> None:
     if device.type == "cuda":
         gc.collect()
         torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def collecting_only_new_objects() -> Iterator[None]:
+    """Spares each `release_memory` a walk over the million objects that imports made. Older cycles wait till after."""
+    if gc.get_freeze_count() > _FROZEN_AT_START:  # by the program, which wants them to stay so
+        yield
+        return
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        gc.collect()  # or Python would soon do so by itself, in some request
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ import attrs
 
 from aitune._backend.recipe import Recipe
 from aitune._base.events import announced
+from aitune._base.host import collecting_only_new_objects
 from aitune._base.text import summary
 from aitune._capture.reference import Reference
 from aitune._runtime.plan import Plan
@@ -44,6 +45,8 @@ class Driver:
         groups = sorted(groups, key=lambda g: (g[0].task.is_helper, -sum(search.task.seconds for search in g)))
         plans = {}
         with diverted(), contextlib.ExitStack() as stack:
+            if any(group[0].task.device.type == "cuda" for group in groups):
+                stack.enter_context(collecting_only_new_objects())
             firsts = [stack.enter_context(group[0]) for group in groups]  # they may open early, for their jobs
             upcoming = [(search, functools.partial(self._early_recipes, search, firsts[0])) for search in firsts]
             for done, (first, *others) in enumerate(groups, 1):

@@ -26,6 +26,8 @@ MIN_ROUNDS = 5
 ROUNDS_TO_TRUST = 3
 # Longer measurements were not seen to be more exact.
 MAX_SECONDS = 2.0
+# Timings that add up to this many milliseconds, and each stay within this factor, are final.
+_LONG_MS, _STEADY = 400.0, 1.03
 # No noise explains this factor, so a candidate that far behind is not timed further.
 HOPELESS = 3.0
 # A turn has several calls, up to this long or this many, since the first finds the caches cold.
@@ -87,9 +89,14 @@ def time_in_turns(
             break
         if done >= (ROUNDS_TO_TRUST if slow else MIN_ROUNDS) and (len(calls) == 1 or time.monotonic() > end):
             break
-        if all(map(stop.is_stable, timings)):
+        if all(map(stop.is_stable, timings)) or (done >= MIN_ROUNDS and _are_long_and_steady(timings)):
             break
     return timings
+
+
+def _are_long_and_steady(timings: Sequence[Timings]) -> bool:
+    """As a large model's are on a GPU. More rounds would take a second, and change nothing."""
+    return sum(map(sum, timings)) > _LONG_MS and all(max(own) < _STEADY * min(own) for own in timings)
 
 
 def _time_single_calls(
