@@ -19,8 +19,8 @@ ROOT = RESULTS.parent.parent
 PEAK_FLOPS = 790e12  # dense fp16 matmuls, as measured on an H200
 _VENDOR = re.compile("nvjet|xmma|cutlass|cudnn|cublas|flash|conv|gemm|gemv")
 _HEADLINES = re.compile(
-    r"Six GPU cases against (eager|`torch.compile`)$|Time to tune|Generation|A diffusion|Three CPU|Fresh text, on a CPU"
-    r"|48 blocks|`aitune serve`|.*denoising step|.*: tuning$|Qwen3 8 B: reading"
+    r"Six GPU cases against (eager|(fp16 )?`torch.compile`)$|Time to tune|Generation|A diffusion|Three CPU"
+    r"|Fresh text, on a CPU|48 blocks|`aitune serve`|.*denoising step|.*: tuning$|Qwen3 8 B: reading"
 )
 _PASSES = ["Eager, s", "First pass, s", "Second, s", "Loaded: first, s", "Second, s"]
 
@@ -279,7 +279,7 @@ def render() -> None:
     found = rows(results)
     headlines = [(row.what, row.figure) for row in found if _HEADLINES.match(row.what)]
     parts = {"summary": _summary(found), "headlines": _table(["Case and peer", "Figure"], headlines)}
-    compared = ("gpu", "families", "generation", "speech", "quantized", "workloads", "cpu", "blocks")
+    compared = ("gpu", "against_fp16", "families", "generation", "speech", "quantized", "workloads", "cpu", "blocks")
     parts |= {name: _contestants(results[name]) for name in compared if name in results}
     parts["soak"] = _soaks([soak for name, soak in results.items() if name.startswith("soak")])
     parts["serving"] = _serving([results[name] for name in ("serving_cpu", "serving_cuda") if name in results])

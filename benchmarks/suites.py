@@ -45,6 +45,11 @@ def gpu(folder: Path) -> list[Entry]:
     return entries
 
 
+def against_fp16(folder: Path) -> list[Entry]:
+    """The six cases with only their strongest peer, which leaves its builds a quiet host."""
+    return [entry for entry in gpu(folder) if entry.name in (OURS, FP16_COMPILED[0])]
+
+
 def aftermath(folder: Path) -> list[Entry]:
     """The memory that tuning leaves held, on the three larger cases; and the last of them, tuned again and again."""
     entries = []
@@ -145,6 +150,6 @@ def blocks(folder: Path) -> list[Entry]:
     return suite(folder)
 
 
-_ON_A_GPU = (gpu, aftermath, families, generation, speech, quantized, workloads)
+_ON_A_GPU = (gpu, against_fp16, aftermath, families, generation, speech, quantized, workloads)
 SUITES = {suite.__name__: suite for suite in (*_ON_A_GPU, cpu, quality, choice, costs, blocks)}
 NEEDS_NO_GPU = ("cpu", "quality", "choice", "costs", "blocks")

@@ -81,13 +81,17 @@ def _gpu(cases: dict[str, Case]) -> Iterator[Row]:
     mean = statistics.geometric_mean
     yield Row("Six GPU cases against eager", mean(gains(cases, [EAGER])), 7)
     yield Row("Six GPU cases against `torch.compile`", mean(gains(cases, COMPILED)), 3.8, 5)
-    yield Row("Six GPU cases against fp16 `torch.compile`", mean(gains(cases, FP16_COMPILED)), 1.5, 2)
-    yield Row("The worst of them against it", min(gains(cases, FP16_COMPILED)), 1)
     yield Row("Six GPU cases against eager, with `time_budget_s=10`", mean(gains(cases, [EAGER], QUICK)), 4, 5.5)
     building = _ratios(cases, "build_s", OURS, FP16_COMPILED[1])
     yield Row("Time to tune, against the fp16 `max-autotune` build (the worst case)", max(building), 1, 0.3, True)
     loading = _ratios(cases, "first_answer_s", LOADED, COMPILED[0])
     yield Row("From `ait.load` to an answer, against a cold `torch.compile` (the worst)", max(loading), 0.2, 0.05, True)
+
+
+def _against_fp16(cases: dict[str, Case]) -> Iterator[Row]:
+    found = gains(cases, FP16_COMPILED)
+    yield Row("Six GPU cases against fp16 `torch.compile`", statistics.geometric_mean(found), 1.5, 2)
+    yield Row("The worst of them against it", min(found), 1)
 
 
 def _aftermath(cases: dict[str, Case]) -> Iterator[Row]:
@@ -272,6 +276,7 @@ def _floor(results: dict[str, Any]) -> Iterator[Row]:
 
 def rows(results: dict[str, dict[str, Any]]) -> list[Row]:
     readers: dict[str, Callable[[Any], Iterator[Row]]] = {
+        "against_fp16": _against_fp16,
         "gpu": _gpu,
         "aftermath": _aftermath,
         "guards": _guards,
