@@ -6,6 +6,8 @@ import time
 from importlib import metadata
 from pathlib import Path
 
+import psutil
+
 
 def reverse(folder):
     print(f"version {metadata.version('ray_jobs')} works in {folder}")
@@ -18,7 +20,8 @@ def hang_once(folder, signal_file):
     if not Path(signal_file).exists():
         print("the first attempt")
         time.sleep(1)  # for the line to reach the tuning host
-        Path(signal_file + ".new").write_text(f"{os.getppid()} {os.getpid()} {folder}")
+        _watcher, _server, worker, *_ = psutil.Process().parents()
+        Path(signal_file + ".new").write_text(f"{worker.pid} {os.getpid()} {folder}")
         os.rename(signal_file + ".new", signal_file)
         time.sleep(600)
     (folder / "out").write_text("the second attempt")
