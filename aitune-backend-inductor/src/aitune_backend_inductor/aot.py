@@ -92,10 +92,13 @@ class TorchInductorAotBackend(CompiledBackend):
 
     @classmethod
     def offer_candidates(cls, target: Target) -> list[Candidate]:
-        from aitune_backend_inductor.blocks import block_candidates  # which subclasses this class
+        from aitune_backend_inductor.blocks import block_candidates  # these two subclass this class
+        from aitune_backend_inductor.mkl import mkl_candidates
 
         large = _weight_bytes(target.module) > LARGE_BYTES or QuantizedLayer.is_in(target.module)
         candidates = [*block_candidates(target, large), *cls._own_candidates(target, large)]
+        if not large:
+            candidates += mkl_candidates(target)
         for name in offered_rewrites(target.device):
             if backend := cls._with_rewrite(name, target, large):
                 # In no group, it is measured against the code without the rewrite. Each whole build of a large model
@@ -162,6 +165,11 @@ class TorchInductorAotBackend(CompiledBackend):
         rewrites = self.config.rewrites
         if isinstance(rewrites, bool):
             rewrites = () if not rewrites else tuple(REWRITES) if device.type == "cuda" else ON_CPU
+        if device.type == "cpu" and self.config.freezing:
+            # Freezing moves matmuls to oneDNN by itself, and fails on those that are there already.
+            rewrites = tuple(name for name in rewrites if name != "onednn_linears")
+            if "mkl_linears" in rewrites:
+                settings = {"cpp.weight_prepack": False, **settings}
         options = {"settings": encode_constant(settings), "rewrites": list(rewrites), "device": str(device)}
         switches = read_switches()
         if switches["mem_efficient"] and _lengths_are_fresh(graph_spec, data):

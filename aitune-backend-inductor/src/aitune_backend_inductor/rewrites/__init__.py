@@ -19,6 +19,7 @@ REWRITES = {
     "split_linears": linears.split_over_parts,
     "join_streams": streams.join_in_place,
     "onednn_linears": linears.use_onednn,
+    "mkl_linears": linears.use_mkl,
     "merge_fp8_linears": fp8.merge_siblings,
     "fp8_gelu": fp8.cheapen_gelu,
     "group_norms": norms.group_norms_by_channel,

@@ -134,3 +134,16 @@ def suits_onednn(node: Node) -> bool:
         return False
     is_fp32 = all(value.is_cpu and value.dtype == torch.float32 for value in map(example, (node, x, weight)))
     return is_fp32 and is_plain(weight) and example(weight).ndim == 2 and example(x).ndim >= 2
+
+
+def use_mkl(editor: Editor) -> int:
+    """MKL has a bias copied into the result first. Added afterwards, it joins the kernel that reads the result."""
+    nodes = [node for node in editor.find(aten.linear.default) if suits_onednn(node)]
+    for node in nodes:
+        if arguments(node)["bias"] is not None:
+            editor.replace(node, _biased_later, *arguments(node).values())
+    return len(nodes)
+
+
+def _biased_later(x: Any, weight: Any, bias: Any) -> Any:
+    return aten.add.Tensor(aten.linear.default(x, weight), bias)
