@@ -23,7 +23,7 @@ from aitune._capture.fp32 import HALF, fp32_forward, widened
 from aitune._capture.heavy import is_heavy
 from aitune._capture.recording import subsample
 from aitune._spec.compare import DEFAULT_TOLERANCE, floating_error, is_finite, tensor_error
-from aitune._spec.graph import GraphSpec, Sample, Shapes, cloned, resized, shapes_of
+from aitune._spec.graph import GraphSpec, Sample, Shapes, cloned, resized, shapes_of, volume_of
 from aitune._spec.operators import BoundsChecker
 from aitune._spec.state import ModuleState, same_values
 from aitune._spec.trace import Trace, trace_of
@@ -53,7 +53,7 @@ class Probe:
 
     @property
     def volume(self) -> int:
-        return sum(tensor.numel() for tensor in self.tensors)
+        return volume_of(self.tensors)
 
 
 class Reference:
@@ -69,7 +69,7 @@ class Reference:
     ) -> None:
         self._graph, self._eager = graph, graph.caller(module.forward)
         recorded = [graph.tensors(sample) for sample in data]
-        recorded.sort(key=lambda tensors: sum(tensor.numel() for tensor in tensors))
+        recorded.sort(key=volume_of)
         self._recorded = recorded
         state = ModuleState(module)
         self.probes: list[Probe] = []
@@ -105,7 +105,7 @@ class Reference:
         children = [(getattr(part, CHILDREN), dict(getattr(part, CHILDREN).items())) for part in module.modules()]
         largest, max_volume = self._recorded[-1], math.inf
         if self._graph.axes and time.monotonic() < deadline and is_heavy(self._eager, largest):
-            max_volume = sum(tensor.numel() for tensor in largest)
+            max_volume = volume_of(largest)
         for edge in self._edges():
             if time.monotonic() < deadline:
                 self._derive(largest, edge, max_volume)

@@ -12,7 +12,7 @@ import torch
 from aitune._base.cuda_graph import capture_cuda_graph, replay_seconds
 from aitune._base.host import launch_share
 from aitune._capture.task import Task
-from aitune._spec.graph import cloned
+from aitune._spec.graph import cloned, volume_of
 from aitune._spec.state import preserved_state
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def gain_if_negligible(search: Search, slowest: Search) -> float:
 
 def _graph_gain(task: Task) -> float:
     """Over its recorded calls, so that whatever slowed the host then, and swelled its share, cancels out."""
-    largest = max(map(task.spec.tensors, task.samples), key=lambda tensors: sum(tensor.numel() for tensor in tensors))
+    largest = max(map(task.spec.tensors, task.samples), key=volume_of)
     call = functools.partial(task.spec.caller(task.module.forward), list(map(cloned, largest)))
     with preserved_state([task.module]), torch.cuda.device(task.device):
         if launch_share(call) <= _WAITS_FOR_HOST:

@@ -18,7 +18,7 @@ from aitune._runtime.dispatcher import Dispatcher
 from aitune._runtime.plan import Plan
 from aitune._spec.bucket import Bucket, size_class
 from aitune._spec.calls import inference
-from aitune._spec.graph import Axis, GraphSpec, Shapes, resized
+from aitune._spec.graph import Axis, GraphSpec, Shapes, resized, volume_of
 from aitune._spec.operators import BoundsChecker
 from aitune._spec.state import preserved_state
 
@@ -31,7 +31,7 @@ _MAX_CLASSES = 256
 def warm_up(task: Task, plan: Plan, deadline: float) -> None:
     """Let each backend prepare, and then check each class of sizes against eager, the cheapest first."""
     samples = [task.spec.tensors(sample) for sample in task.samples]
-    largest = max(samples, key=lambda tensors: sum(tensor.numel() for tensor in tensors))
+    largest = max(samples, key=volume_of)
     dispatcher = Dispatcher(task.module, task.name, [plan], quiet=True)
     with inference(task.spec.autocast), preserved_state([task.module]):
         for code in plan.live_variants().values():

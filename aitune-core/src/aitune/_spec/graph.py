@@ -180,6 +180,10 @@ class GraphSpec:
         ]
 
 
+def volume_of(tensors: Sequence[torch.Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors)
+
+
 def shapes_of(tensors: Sequence[torch.Tensor]) -> Shapes:
     return tuple(tuple(tensor.shape) for tensor in tensors)
 

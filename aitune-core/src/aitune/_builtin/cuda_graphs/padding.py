@@ -12,7 +12,7 @@ import torch
 
 from aitune._base.text import summary
 from aitune._spec.compare import DEFAULT_TOLERANCE, Tolerance, relative_error
-from aitune._spec.graph import Axis, GraphSpec, Shapes, resized, shapes_of
+from aitune._spec.graph import Axis, GraphSpec, Shapes, resized, shapes_of, volume_of
 from aitune.errors import NotCoveredError
 
 logger = logging.getLogger("aitune")
@@ -114,7 +114,7 @@ def learn_padding(
         return run(tensors)
 
     seen = [graph.sizes(shapes_of(tensors)) or {} for tensors in samples]
-    largest = max(samples, key=lambda tensors: sum(tensor.numel() for tensor in tensors))
+    largest = max(samples, key=volume_of)
     axes = {}
     for name, axis in graph.axes.items():
         # A declared range may reach far beyond what is meant to be kept ready.
