@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -13,12 +12,10 @@ from typing import Any, TypeVar
 import torch
 
 from aitune._base.host import giving_back, make_room
-from aitune._base.threads import other_threads
+from aitune._base.threads import holding_new_threads, other_threads
 from aitune._base.torch_private import abandon_capture, clear_cublas_workspaces
 
 T = TypeVar("T")
-
-_one_at_a_time = threading.RLock()
 
 
 @functools.cache
@@ -67,7 +64,7 @@ def capture_cuda_graph(
     Unlike `torch.cuda.graph`, this empties the cache only where that frees much, and a failure leaves CUDA usable.
     """
     pool = pool or torch.cuda.graph_pool_handle()
-    with _one_at_a_time, torch.cuda.device(device):
+    with holding_new_threads(), torch.cuda.device(device):
         caller, side = torch.cuda.current_stream(), _capture_stream(device)
         side.wait_stream(caller)
         try:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from aitune._base.config import config
 
 # The threads that have called any tuned module's graphs.
 _callers: set[threading.Thread] = set()
 _lock = threading.Lock()
+_capturing = threading.RLock()
+# Longer than a capture, yet finite: the captured code may itself start a thread and wait for it.
+_HOLD_SECONDS = 5.0
 
 
 class _Blocked(threading.local):
@@ -32,11 +36,34 @@ def other_threads() -> list[threading.Thread]:
     return [t for t in others if not t.name.startswith("aitune-") and not type(t).__module__.startswith("tqdm")]
 
 
+@contextlib.contextmanager
+def holding_new_threads() -> Iterator[None]:
+    """One thread at a time enters, and any that starts meanwhile waits for it to leave.
+
+    The first worker of a pool is alone only until the second starts. Only a hook runs before the code of a thread.
+    """
+
+    def wait(*event: Any) -> None:
+        sys.setprofile(profiler)
+        if _capturing.acquire(timeout=_HOLD_SECONDS):
+            _capturing.release()
+        if profiler:
+            profiler(*event)
+
+    with _capturing:
+        profiler = threading.getprofile()
+        threading.setprofile(wait)
+        try:
+            yield
+        finally:
+            threading.setprofile(profiler)
+
+
 class CaptureTurns:
     """During a capture, another thread's synchronisation or random numbers would fail, so it needs to be alone."""
 
     def __init__(self) -> None:
-        self._known_threads = {thread.ident for thread in threading.enumerate()}
+        self._known_threads = set(threading.enumerate())  # not their ids, which new threads inherit
         self._builder = threading.current_thread()
 
     def note_caller(self) -> None:
@@ -50,7 +77,7 @@ class CaptureTurns:
     def is_alone(self) -> bool:
         others = (thread for thread in other_threads() if thread is not self._builder)
         return config.capture_among_threads or not any(
-            thread in _callers or thread.ident not in self._known_threads for thread in others
+            thread in _callers or thread not in self._known_threads for thread in others
         )
 
 

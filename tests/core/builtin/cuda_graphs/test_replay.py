@@ -1,13 +1,14 @@
 """CUDA graph replay."""
 
 import gc
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import aitune.torch as ait
-from aitune._base.threads import CaptureTurns
 from aitune._builtin.cuda_graphs import backend as replay
 from aitune.errors import BackendUnavailableError
 from aitune.plugin import CudaGraphs, Precision, Transformed
@@ -19,16 +20,6 @@ from support import Function, forced, mlp, served, small_bert, tokens, trials, t
 def test_replay_on_a_cpu_says_what_it_needs():
     with pytest.raises(BackendUnavailableError, match="CUDA device"):
         tuned(mlp(), torch.randn(4, 8), CudaGraphs(TorchEagerBackend()))
-
-
-def test_an_older_thread_that_calls_another_module_holds_captures_back():
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(int).result()
-        mine, theirs = CaptureTurns(), CaptureTurns()
-        assert mine.is_alone()
-        pool.submit(theirs.note_caller).result()
-        assert not mine.is_alone()
-    assert mine.is_alone()
 
 
 class Counted(torch.nn.Module):
@@ -111,6 +102,26 @@ def test_threads_on_their_own_streams_get_their_own_answers(pair):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
     assert served(fast) == (800, 0)
+
+
+@pytest.mark.gpu
+def test_a_thread_that_starts_during_a_capture_may_draw_random_numbers():
+    is_serving, is_capturing = threading.Event(), threading.Event()
+
+    def slow_to_capture(x):
+        if is_serving.is_set() and torch.cuda.is_current_stream_capturing():
+            is_capturing.set()
+            time.sleep(0.5)
+        return x + 1
+
+    fast = tuned(Function(slow_to_capture), torch.randn(4, 8, device="cuda"), CudaGraphs(TorchEagerBackend()))
+    x = torch.randn(3, 8, device="cuda")
+    is_serving.set()
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(fast, x)
+        assert is_capturing.wait(30)
+        second = pool.submit(lambda: (torch.randn(8, device="cuda"), torch.cuda.synchronize()))
+    assert second.exception() is None and torch.equal(first.result(), x + 1)
 
 
 @pytest.mark.gpu

@@ -22,7 +22,7 @@ from aitune._backend.registry import load_backend, runner_of, save_backend
 from aitune._base.cuda_graph import capture_cuda_graph, replay_seconds
 from aitune._base.host import giving_back, release_memory, synchronize, timed
 from aitune._base.text import summary
-from aitune._base.threads import CaptureTurns, replay
+from aitune._base.threads import CaptureTurns, holding_new_threads, replay
 from aitune._base.torch_private import borrowed, raw_stream
 from aitune._builtin.cuda_graphs.cache import CudaGraphCache
 from aitune._builtin.cuda_graphs.padding import Padding, fill_corner, learn_padding, zero_padded
@@ -253,7 +253,9 @@ class CudaGraphs(FlatBackend, ReplaysGraphs, FollowsChanges):
         if key in self._captures or len(self._captures) >= MAX_CAPTURES or not self._turns.is_alone():
             return self._captures.get(key)
         try:
-            self._capture(tensors)
+            with holding_new_threads():
+                if self._turns.is_alone():  # again, now that it cannot change
+                    self._capture(tensors)
         except NotCoveredError:
             raise
         except Exception as error:
