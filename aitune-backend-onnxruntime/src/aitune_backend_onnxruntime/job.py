@@ -10,9 +10,9 @@ import torch
 
 from aitune.plugin import OnnxSource
 from aitune_backend_onnxruntime import tensorrt_provider
+from aitune_backend_onnxruntime.blocked_layout import use_blocked_layout
 from aitune_backend_onnxruntime.fusions import fuse
 from aitune_backend_onnxruntime.int8 import quantize
-from aitune_backend_onnxruntime.pools import cheapen_pools
 from aitune_backend_onnxruntime.providers import CPU, runtime
 from aitune_backend_onnxruntime.session import Session
 
@@ -32,7 +32,7 @@ def compile_model(
     runtime()  # before the exporter or the quantiser can import it
     example = OnnxSource.convert(folder, source)
     if provider == CPU and not int8:
-        cheapen_pools(folder)
+        use_blocked_layout(folder)
     notes = fuse(folder, join_projections=not int8, on_cpu=provider == CPU) if fused else []
     if int8:
         notes.append(quantize(folder, int8))

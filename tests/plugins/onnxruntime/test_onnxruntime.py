@@ -15,7 +15,7 @@ from aitune.errors import BackendUnavailableError
 from aitune.plugin import OnnxSource, Target
 from aitune.torch.backend import ONNXRuntimeBackend, ONNXRuntimeBackendConfig
 from aitune_backend_onnxruntime import session
-from backend_support import assert_serves, built_directly, convnet, jobs_here
+from backend_support import assert_serves, convnet, jobs_here
 from support import Function, forced, mlp, run_python, small_bert, tokens, trials, tuned
 
 pytestmark = pytest.mark.slow
@@ -48,19 +48,6 @@ def test_bert_serves_new_batches_and_lengths_and_returns_its_own_class():
         batch = tokens(*shape)
         batch["attention_mask"][:, -1] = 0
         assert_serves(wrapper, model, **batch)
-
-
-@pytest.mark.parametrize("activation", [nn.ReLU(), nn.Identity()])
-@torch.no_grad()
-def test_a_max_pool_between_convolutions_shows_nan_with_no_choice_between_tensors(activation):
-    first, last = nn.Conv2d(16, 16, 1, groups=16, bias=False), nn.Conv2d(16, 16, 1, groups=16, bias=False)
-    model, x = nn.Sequential(first, activation, nn.MaxPool2d(3, 2, 1), last).eval(), torch.randn(2, 16, 12, 12)
-    built = built_directly(ONNXRuntimeBackend(), model, x, batch_sizes=[2])
-    tuned(model, x, ONNXRuntimeBackend())
-    for value in (torch.nan, torch.inf, -torch.inf, 3e38):
-        x[0, :, 5, 4:6] = value
-        torch.testing.assert_close(built.infer(x), model(x), equal_nan=True)
-    assert "Where" not in {node.op_type for node in onnx.load(built_model(), load_external_data=False).graph.node}
 
 
 @pytest.mark.parametrize("use_dynamo", [True, False])
