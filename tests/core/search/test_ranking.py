@@ -1,4 +1,4 @@
-"""Which candidate wins when the time budget cuts a timing short."""
+"""Which candidate wins where timings are close, noisy or cut short."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch
 import aitune.torch as ait
 from aitune._report.trial import Trial
 from aitune._search.evaluator import Evaluator
-from aitune._search.ranking import gain_over, rescale
+from aitune._search.ranking import Duel, gain_over, rescale, sizes_won
 from aitune.torch.tune_strategy import FastestStrategy
 from support import Clock, Costly, Paced, trials
 
@@ -24,6 +24,35 @@ def test_one_disturbed_round_does_not_unseat_a_faster_candidate(monkeypatch, lat
     strategy = FastestStrategy(backends, profiling_config=clock.config())
     fast = ait.optimize(Costly(clock, lambda _: 10), torch.ones(2, 4), strategy=strategy, batch_sizes=[2])
     assert [name for name, trial in trials(fast).items() if trial.status == "selected"] == [winner]
+
+
+@pytest.mark.parametrize(
+    ("late_ms", "winners"),
+    [
+        ({1: 3.96, 2: 5}, {"early": (1, 2)}),
+        ({1: 4.04, 2: 3}, {"late": (1, 2)}),
+        ({1: 4.02, 2: 3.95}, {"late": (1, 2)}),
+        ({1: 4.05, 2: 3.98}, {"early": (1, 2)}),
+        ({1: 5, 2: 3}, {"early": (1,), "late": (2,)}),
+    ],
+)
+def test_a_second_winner_is_kept_only_for_more_than_a_tie(late_ms, winners):
+    clock = Clock()
+    backends = [Paced("early", clock, lambda _: 4), Paced("late", clock, lambda size: late_ms.get(size, 4))]
+    strategy = FastestStrategy(backends, profiling_config=clock.config())
+    fast = ait.optimize(Costly(clock, lambda _: 10), torch.ones(2, 4), strategy=strategy, batch_sizes=[1, 2])
+    assert {name: trial.serves for name, trial in trials(fast).items() if trial.serves} == winners
+
+
+@pytest.mark.parametrize(("speedup", "noise", "won"), [(1.05, 1.01, [1]), (1.05, 1.08, []), (1.2, 1.5, [1])])
+def test_noise_widens_a_tie_only_so_far(speedup, noise, won):
+    merits = (True, True), (True, True)
+    assert sizes_won({1: Duel("rival", speedup, noise, *merits), 2: Duel("rival", 0.5, 1, *merits)}) == won
+
+
+def test_a_tie_still_replaces_a_winner_that_needs_a_compiler():
+    ahead, just_in_time = (True, True), (True, False)
+    assert sizes_won({1: Duel("jit", 0.99, 1, ahead, just_in_time), 2: Duel("other", 0.5, 1, ahead, ahead)}) == [1]
 
 
 @pytest.mark.parametrize(("on_host", "late_ms"), [(True, 17), (False, 34)])

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import statistics
+from collections.abc import Hashable, Mapping, Sequence
+
+import attrs
 
 from aitune._report.trial import Trial
 from aitune._search.evaluator import Measurement
@@ -10,6 +13,8 @@ from aitune._search.timing import gain
 
 # Within this factor, two candidates tie.
 TIE = 1.02
+# Past this factor, a noisy timing is still the best guess.
+_MOST_NOISE = 1.1
 
 
 def beats_eager(measured: Measurement, min_speedup: float) -> bool:
@@ -20,14 +25,46 @@ def beats_eager(measured: Measurement, min_speedup: float) -> bool:
     return speedup >= min_speedup and (speedup > noise or min_speedup < 1)
 
 
-def overtakes(speedup: float, merits: tuple[bool, bool], best_merits: tuple[bool, bool]) -> bool:
-    """Whether a candidate replaces the best so far. The merits are beating eager, and needing no compiler.
+@attrs.frozen
+class Duel:
+    """A candidate against the best so far, at one batch size. The merits are beating eager, and needing no compiler."""
 
-    Only one that surely beats eager can serve, so that counts first. The second decides a tie.
-    """
-    if merits[0] != best_merits[0] or (merits != best_merits and 1 / TIE < speedup < TIE):
-        return merits > best_merits
-    return speedup > 1
+    rival: Hashable
+    speedup: float
+    noise: float
+    merits: tuple[bool, bool]
+    rival_merits: tuple[bool, bool]
+
+    @property
+    def is_close(self) -> bool:
+        """Whether either could serve, for all that a user would notice or the timing can tell."""
+        margin = max(TIE, min(self.noise, _MOST_NOISE))
+        return self.merits[0] and self.rival_merits[0] and 1 / margin < self.speedup < margin
+
+    @property
+    def is_won(self) -> bool:
+        """Only one that surely beats eager can serve, so that counts first. The second merit decides a tie."""
+        merits, rival = self.merits, self.rival_merits
+        if merits[0] != rival[0] or (merits != rival and 1 / TIE < self.speedup < TIE):
+            return merits > rival
+        return self.speedup > 1
+
+
+def sizes_won(duels: Mapping[int, Duel]) -> list[int]:
+    """Each winner holds its own weights and graphs, so a close duel goes to whichever is needed anyway."""
+    won = [size for size, duel in duels.items() if not duel.is_close and duel.is_won]
+    is_needed = any(duels[size].merits[0] for size in won)
+    for rival in {duel.rival for duel in duels.values()}:
+        held = {size: duel for size, duel in duels.items() if duel.rival == rival}
+        if not (close := [size for size, duel in held.items() if duel.is_close]):
+            continue
+        rival_stays = any(duel.rival_merits[0] and size not in (*close, *won) for size, duel in held.items())
+        overall = attrs.evolve(held[close[0]], speedup=statistics.geometric_mean(held[size].speedup for size in close))
+        if is_needed and rival_stays:
+            won += [size for size in close if held[size].is_won]
+        elif is_needed or (overall.is_won and not rival_stays):
+            won += close
+    return won
 
 
 def gain_over(trial: Trial, others: Sequence[Trial], size: int, on_host: bool) -> float:

@@ -38,7 +38,7 @@ from aitune._search.load import LoadMeter
 from aitune._search.memory import why_no_room
 from aitune._search.phases import held_to, time_limit
 from aitune._search.progress import Progress, Stage, status_after
-from aitune._search.ranking import beats_eager, overtakes, rescale
+from aitune._search.ranking import Duel, beats_eager, rescale, sizes_won
 from aitune._search.schedule import Upcoming, run_compile_jobs
 from aitune._search.timing import ROUNDS_TO_TRUST, gain
 from aitune._spec.attributes import hooked_child
@@ -257,7 +257,7 @@ class Search:
 
     def _measure(self, recipe: Recipe, variant: Variant) -> list[int]:
         """Time it in every bucket, and return the batch sizes at which it is the best so far."""
-        progress, won, problem = self.progress[recipe], [], "it accepts none of the batch sizes"
+        progress, unopposed, duels, problem = self.progress[recipe], [], {}, "it accepts none of the batch sizes"
         for bucket in self.task.buckets:
             size, best = bucket.batch_size, self.best.get(bucket.batch_size)
             if recipe.batch_size not in (None, size):
@@ -279,23 +279,25 @@ class Search:
                 note = f"eager answers {1 - measured.share:.0%} of the samples at batch {size}, for their shapes"
                 self.update(recipe, notes=[*progress.trial.notes, note])
             progress.beats_eager[size] = beats_eager(measured, self.config.min_speedup)
-            if best is None or self._overtakes(recipe, best, size, measured):
-                won.append(size)
+            if best:
+                duels[size] = self._duel(recipe, best, size, measured)
+            else:
+                unopposed.append(size)
             rescale([other.trial for other in self.progress.values()], size, self.task.device.type == "cpu")
         if not progress.trial.latency_ms:
             raise TuningError(problem)
-        return won
+        return unopposed + sizes_won(duels)
 
-    def _overtakes(self, recipe: Recipe, best: Recipe, size: int, measured: Measurement) -> bool:
+    def _duel(self, recipe: Recipe, best: Recipe, size: int, measured: Measurement) -> Duel:
         # One that was let go to make room did not run, so its earlier time stands in.
         rival = measured.rival or [self.progress[best].trial.latency_ms[size]] * len(measured.own)
         merits = [(self.progress[r].beats_eager[size], r.stack().ahead_of_time) for r in (recipe, best)]
-        speedup, trials = gain(rival, measured.own)[0], [self.progress[r].trial for r in (recipe, best)]
+        (speedup, noise), trials = gain(rival, measured.own), [self.progress[r].trial for r in (recipe, best)]
         if len(measured.own) < ROUNDS_TO_TRUST and all(size in trial.baseline_ms for trial in trials):
             # The time budget cut this timing short, so what each gained over eager has to agree with it.
             own, earlier = (trial.baseline_ms[size] / trial.latency_ms[size] for trial in trials)
             speedup = min(speedup, own / earlier)
-        return overtakes(speedup, *merits)
+        return Duel(best, speedup, noise, *merits)
 
     def release(self, recipes: Iterable[Recipe]) -> bool:
         """Free their builds. Returns whether there was any."""
