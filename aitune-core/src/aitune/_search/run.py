@@ -22,6 +22,7 @@ from aitune._base.host import describe_host
 from aitune._base.output import quiet_libraries
 from aitune._base.plugins import install_hint, plugin_manager
 from aitune._base.text import printable, summary
+from aitune._base.torch_private import clear_cublas_workspaces
 from aitune._cache import store
 from aitune._capture.learn import learn_tasks
 from aitune._capture.recorder import Batches, Recorder, batch_of
@@ -81,6 +82,8 @@ def run_tuning(
                     run.check_whole_call(func)
                 if improve:
                     improve(run)
+        if any(code.graph_checks for plan in run.plans.values() for code in plan.live_variants().values()):
+            clear_cublas_workspaces()  # replays need none, and one cut from eager's activations holds all of those
         run.explain_fallbacks()
     return run.report
 

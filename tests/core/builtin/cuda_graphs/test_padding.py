@@ -1,5 +1,7 @@
 """Calls are padded up to a captured shape only along axes where that changes no answer."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -133,6 +135,27 @@ def test_calls_past_the_ladder_run_at_shapes_that_were_warmed_up(monkeypatch):
         call = sentences(batch, length, "cuda")
         torch.testing.assert_close(dict(fast(**call)), dict(model(**call)), atol=1e-4, rtol=1e-4)
     assert seen == [(5, 18), (7, 30), (3, 40)] and warmed >= set(seen) and served(fast) == (3, 0)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_nothing_that_tuning_leaves_holds_the_memory_of_an_activation():
+    class Wide(nn.Module):
+        def forward(self, x):
+            hidden = x.repeat(1, 32).sin()[:, :64].clone()
+            return hidden @ hidden.new_ones(64, 64)
+
+    def unused_bytes():
+        gc.collect()
+        torch.cuda.empty_cache()
+        segments = [segment for segment in torch.cuda.memory_snapshot() if segment["segment_pool_id"] == (0, 0)]
+        return sum(segment["total_size"] - segment["allocated_size"] for segment in segments)
+
+    x = torch.randn(4, 1 << 19, device="cuda")
+    before = unused_bytes()
+    fast = tuned(Wide().eval(), x, CudaGraphs(Launched()), batch_sizes=[4])
+    fast(x)
+    assert served(fast) == (1, 0) and unused_bytes() - before < 32 * x[0].nbytes
 
 
 @pytest.mark.gpu

@@ -43,6 +43,8 @@ _FEW_CAPTURES, _OFTEN = 32, 32
 # The counts start afresh past this.
 _MAX_COUNTED = 4096
 _WARMING_SECONDS = 4.0
+# Up to this size, torch keeps tensors apart from the large ones.
+_SMALL_BYTES = 1 << 20
 
 Capture = tuple[torch.cuda.CUDAGraph, Any]
 
@@ -224,6 +226,8 @@ class CudaGraphs(FlatBackend, ReplaysGraphs, FollowsChanges):
         """A fixed place for an input. Shapes share it by size class, so hundreds of them cost twice the largest."""
         size = 1 << (like.numel() - 1).bit_length()
         if (index, size) not in self._buffers:
+            if size * like.itemsize > _SMALL_BYTES:
+                torch.cuda.empty_cache()  # cut from a cached activation's memory, it would hold all of that for good
             self._buffers[index, size] = torch.empty(size, dtype=like.dtype, device=like.device)
         return self._buffers[index, size][: like.numel()].view(like.shape).copy_(like)
 
