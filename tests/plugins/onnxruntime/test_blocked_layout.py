@@ -60,6 +60,25 @@ def test_a_strided_pointwise_convolution_reads_a_subsampled_picture(options, poo
 
 
 @pytest.mark.parametrize(
+    ("options", "width", "convolutions"),
+    [
+        ({}, 7, 2),
+        ({"kernel_size": (1, 5), "padding": (0, 4), "dilation": 2, "bias": False}, 3, 2),
+        ({}, 14, 1),
+        ({"padding": (1, 0)}, 7, 1),
+        ({"groups": 32}, 7, 1),
+    ],
+)
+@torch.no_grad()
+def test_a_narrow_picture_is_padded_before_its_convolution(options, width, convolutions):
+    model, x = nn.Conv2d(32, 32, **{"kernel_size": 3, "padding": 1, **options}), torch.randn(2, 32, 9, width)
+    built, operators = build(model, x)
+    assert operators.count("Conv") == convolutions
+    x[0, 0, 0, 0], x[1, 0, 2, -1] = torch.nan, torch.inf
+    torch.testing.assert_close(built.infer(x), model(x), equal_nan=True)
+
+
+@pytest.mark.parametrize(
     ("mean", "side", "pools"),
     [
         (nn.AdaptiveAvgPool2d(1), 7, 1),
