@@ -123,6 +123,25 @@ def test_inductor_unrolls_one_and_refuses_its_other_lengths():
     assert [answers_tuned(fast, model, 2, length) for length in (3, 6, 9)] == [False, False, True]
 
 
+class Masked(nn.Module):
+    """With no `is_causal`, torch's stacks read the mask's values to find out."""
+
+    def __init__(self, diagonal):
+        super().__init__()
+        self.diagonal, self.stacks = diagonal, nn.Transformer(8, 2, 1, 1, 16, batch_first=True)
+
+    def forward(self, x):
+        mask = x.new_full((x.shape[1], x.shape[1]), -math.inf).triu(self.diagonal)
+        return self.stacks(x, x, src_mask=mask, tgt_mask=mask)
+
+
+@pytest.mark.parametrize("diagonal", [1, 2], ids=["causal", "one step ahead"])
+def test_torchs_transformer_exports_with_a_mask(diagonal):
+    model = Masked(diagonal).eval()
+    fast = tuned(model, TEXTS, Guarded())
+    assert all(answers_tuned(fast, model, batch, length) for batch, length in ((1, 3), (2, 6), (3, 9)))
+
+
 def test_eagers_time_counts_for_the_samples_that_a_candidate_refuses():
     class OneLength(Paced):
         def accepts_shapes(self, shapes):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,8 +37,8 @@ def copy_for_tracing(module: torch.nn.Module) -> torch.nn.Module:
     for part in parts:
         twin = copies[identity(part)]
         vars(twin).update({name: moved(value) for name, value in vars(part).items()})
-        if type(twin).forward is torch.nn.TransformerEncoder.forward and "forward" not in vars(twin):
-            vars(twin)["forward"] = types.MethodType(_encoder_forward, twin)
+        if (forward := _TRACEABLE.get(type(twin).forward)) and "forward" not in vars(twin):
+            vars(twin)["forward"] = types.MethodType(forward, twin)
     return copies.get(identity(module), module)
 
 
@@ -51,7 +52,7 @@ def _encoder_forward(
     """Eager leaves padded positions out and returns zeros there, by a path that no tracer follows."""
     layers: Any = object.__new__(type(self))
     vars(layers).update(vars(self), norm=None, use_nested_tensor=False)
-    output: torch.Tensor = type(self).forward(layers, src, mask, src_key_padding_mask, is_causal)
+    output: torch.Tensor = type(self).forward(layers, src, mask, src_key_padding_mask, bool(is_causal))
     is_nested = getattr(self, "use_nested_tensor", False) and torch.backends.mha.get_fastpath_enabled()
     takes_path = is_nested and src.ndim == 3 and not (self.layers[0].training or torch.is_autocast_enabled())
     if takes_path and mask is None and src_key_padding_mask is not None:
@@ -61,3 +62,25 @@ def _encoder_forward(
             padded = padded & (padded == (torch.arange(padded.shape[1], device=padded.device) >= kept)).all()
         output = output.masked_fill(padded[..., None], 0.0)
     return output if self.norm is None else self.norm(output)
+
+
+def _decoder_forward(
+    self: torch.nn.TransformerDecoder,
+    tgt: torch.Tensor,
+    memory: torch.Tensor,
+    tgt_mask: torch.Tensor | None = None,
+    memory_mask: torch.Tensor | None = None,
+    tgt_key_padding_mask: torch.Tensor | None = None,
+    memory_key_padding_mask: torch.Tensor | None = None,
+    tgt_is_causal: bool | None = None,
+    memory_is_causal: bool = False,
+) -> torch.Tensor:
+    masks = tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask
+    return type(self).forward(self, tgt, memory, *masks, bool(tgt_is_causal), memory_is_causal)
+
+
+# With `is_causal=None`, torch branches on the mask's values. Told False, it applies the mask, to the same result.
+_TRACEABLE: dict[Any, Callable[..., torch.Tensor]] = {
+    torch.nn.TransformerEncoder.forward: _encoder_forward,
+    torch.nn.TransformerDecoder.forward: _decoder_forward,
+}
