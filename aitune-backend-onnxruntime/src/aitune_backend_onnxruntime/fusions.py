@@ -24,6 +24,7 @@ def fuse(folder: Path, join_projections: bool, on_cpu: bool) -> list[str]:
     onnx_ir.external_data.load_to_model(model)
     _drop_idle_reshapes(model)
     model, counts = optimize_for_ort(model)
+    _restore_batch_transposes(model)
     # It joins the projections to attention only where its first pattern matched, which few exports allow.
     _drop_idle_reshapes(model)
     if join_projections:
@@ -34,6 +35,23 @@ def fuse(folder: Path, join_projections: bool, on_cpu: bool) -> list[str]:
     onnx_ir.save(model, folder / OnnxSource.MODEL, external_data=OnnxSource.WEIGHTS, size_threshold_bytes=1024)
     fused = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
     return [f"fused: {fused}"] if fused else []
+
+
+def _restore_batch_transposes(model: Any) -> None:
+    """The fusion puts them into any matmul, but the kernel takes one only between operands of the same rank."""
+    import onnx_ir
+    from onnx_ir.passes.common import NameFixPass
+
+    for node in [node for node in model.graph if node.op_type == "FusedMatMul"]:
+        ranks = [len(operand.shape or ()) for operand in node.inputs]
+        for index, flag in enumerate(("transBatchA", "transBatchB")):
+            if node.attributes.get_int(flag, 0) and 0 < ranks[index] != ranks[1 - index]:
+                last = ranks[index] - 1
+                transpose = onnx_ir.node("Transpose", [node.inputs[index]], {"perm": [*range(1, last), 0, last]})
+                model.graph.insert_before(node, transpose)
+                node.replace_input_with(index, transpose.outputs[0])
+                del node.attributes[flag]
+    NameFixPass()(model)
 
 
 def _split_skip_norms(model: Any) -> int:

@@ -226,6 +226,21 @@ def test_a_query_with_only_infinite_biases_gets_zeros(fuse):
     assert_serves(fast, model, x=x, bias=bias.index_fill(2, torch.tensor(3), -torch.inf))
 
 
+def test_fused_operators_take_torchs_own_cross_attention():
+    model = nn.MultiheadAttention(128, 4, batch_first=True).eval()
+
+    def inputs(batch):
+        memory = torch.randn(batch, 7, 128)
+        return {"query": torch.randn(batch, 5, 128), "key": memory, "value": memory + 1}
+
+    assert_serves(tuned(model, inputs(2), ONNXRuntimeBackend(fuse=True)), model, **inputs(3))
+
+
+def test_an_lstm_with_a_projection_is_refused_by_name():
+    with pytest.raises(NotImplementedError, match="an LSTM with proj_size has no ONNX form"):
+        tuned(nn.LSTM(8, 8, batch_first=True, proj_size=4).eval(), torch.randn(2, 3, 8), ONNXRuntimeBackend())
+
+
 def test_int8_and_fused_operators_go_together():
     model = small_bert()
     fast = tuned(model, tokens(2, 6), ONNXRuntimeBackend(fuse=True, quantization="int8dq"))

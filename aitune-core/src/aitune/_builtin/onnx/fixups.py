@@ -20,9 +20,18 @@ def mended(program: torch.export.ExportedProgram) -> torch.export.ExportedProgra
                 node.target = aten.reshape.default
             for node in part.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
                 _mend_attention(node)
+            for node in part.graph.find_nodes(op="call_function", target=aten.lstm.input):
+                _refuse_projection(node)
             divide_exactly(part.graph)
             part.recompile()
     return program
+
+
+def _refuse_projection(lstm: Any) -> None:
+    """The exporter would leave it out."""
+    hidden, cell = (state.meta["val"].shape[-1] for state in lstm.args[1])
+    if hidden != cell:
+        raise NotImplementedError("an LSTM with proj_size has no ONNX form")
 
 
 def _mend_attention(node: Node) -> None:
