@@ -14,6 +14,7 @@ def fuse(folder: Path, join_projections: bool, on_cpu: bool) -> list[str]:
     The quantisers leave an operator that holds Q, K and V's projections in fp32, so for them those stay matmuls.
     """
     import onnx_ir
+    from onnx_ir.passes.common import NameFixPass
     from onnxscript.rewriter.ort_fusions import optimize_for_ort
     from onnxscript.rewriter.ort_fusions.attention import fuse_attention
     from onnxscript.rewriter.ort_fusions.mha_bias import fuse_mha_bias
@@ -32,6 +33,7 @@ def fuse(folder: Path, join_projections: bool, on_cpu: bool) -> list[str]:
     _drop_idle_reshapes(model)
     if on_cpu:
         counts["skip_layer_normalization"] -= _split_skip_norms(model)
+    NameFixPass()(model)
     onnx_ir.save(model, folder / OnnxSource.MODEL, external_data=OnnxSource.WEIGHTS, size_threshold_bytes=1024)
     fused = ", ".join(f"{count} {name}" for name, count in counts.items() if count)
     return [f"fused: {fused}"] if fused else []
@@ -40,7 +42,6 @@ def fuse(folder: Path, join_projections: bool, on_cpu: bool) -> list[str]:
 def _restore_batch_transposes(model: Any) -> None:
     """The fusion puts them into any matmul, but the kernel takes one only between operands of the same rank."""
     import onnx_ir
-    from onnx_ir.passes.common import NameFixPass
 
     for node in [node for node in model.graph if node.op_type == "FusedMatMul"]:
         ranks = [len(operand.shape or ()) for operand in node.inputs]
@@ -51,13 +52,11 @@ def _restore_batch_transposes(model: Any) -> None:
                 model.graph.insert_before(node, transpose)
                 node.replace_input_with(index, transpose.outputs[0])
                 del node.attributes[flag]
-    NameFixPass()(model)
 
 
 def _split_skip_norms(model: Any) -> int:
     """The CPU kernel of a sum and its layer norm takes five times as long as the two apart."""
     import onnx_ir
-    from onnx_ir.passes.common import NameFixPass
 
     nodes = [node for node in model.graph if node.op_type == "SkipLayerNormalization"]
     for node in nodes:
@@ -69,7 +68,6 @@ def _split_skip_norms(model: Any) -> int:
         old = node.outputs[::3]
         new = (normed, total)[: len(old)]
         onnx_ir.convenience.replace_nodes_and_values(model.graph, node, [node], tape.nodes, old, new)
-    NameFixPass()(model)
     return len(nodes)
 
 
