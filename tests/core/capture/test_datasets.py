@@ -85,6 +85,23 @@ def test_default_batch_sizes_include_the_datas_own(dataset, sizes):
 
 
 @pytest.mark.parametrize(
+    ("shapes", "own"),
+    [
+        ([(8, 40), (4, 126), (16, 100)], 16),
+        ([(1, 5), (3, 5)], 3),
+        ([(256, 16), (64, 64), (16, 256), (8, 512)], 16),  # batches of as many tokens each
+    ],
+)
+def test_the_own_size_of_unequal_batches_is_the_largest_that_suits_their_longest_sample(shapes, own):
+    batches = [UserDict(input_ids=torch.ones(shape, dtype=torch.long)) for shape in shapes]
+    assert open_dataset(batches).own_size == open_dataset(batches[::-1]).own_size == own
+
+
+def test_the_own_size_of_unequal_batches_of_text_is_the_largest():
+    assert open_dataset(DataLoader(list("abcdef"), batch_sampler=[[0], [1, 2, 3], [4, 5]])).own_size == 3
+
+
+@pytest.mark.parametrize(
     "dataset", [[], torch.empty(0, 8), np.empty((0, 8)), {}, iter(()), DataLoader([]), ait.DataLoaderFactory([], list)]
 )
 def test_an_empty_dataset_is_named_as_such(dataset):

@@ -24,6 +24,19 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+@functools.cache
+def _buffer_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def lasting_buffer(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """From a stream that nothing runs on. Cut from the memory of a cached activation, it would hold all of that."""
+    with torch.cuda.stream(_buffer_stream(device)):
+        buffer = torch.empty(size, dtype=dtype, device=device)
+    buffer.record_stream(torch.cuda.current_stream(device))
+    return buffer
+
+
 @contextlib.contextmanager
 def _waits_raise() -> Iterator[None]:
     """Turn a wait for the GPU into an ordinary exception, before it can spoil the capture.

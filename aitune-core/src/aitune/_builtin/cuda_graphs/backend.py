@@ -19,7 +19,7 @@ from aitune._backend.backend import Backend, FlatBackend, Requirements
 from aitune._backend.job import Job
 from aitune._backend.recipe import Recipe, readers, recipe_of
 from aitune._backend.registry import load_backend, runner_of, save_backend
-from aitune._base.cuda_graph import capture_cuda_graph, replay_seconds
+from aitune._base.cuda_graph import capture_cuda_graph, lasting_buffer, replay_seconds
 from aitune._base.host import giving_back, release_memory, synchronize, timed
 from aitune._base.text import summary
 from aitune._base.threads import CaptureTurns, holding_new_threads, replay
@@ -43,8 +43,6 @@ _FEW_CAPTURES, _OFTEN = 32, 32
 # The counts start afresh past this.
 _MAX_COUNTED = 4096
 _WARMING_SECONDS = 4.0
-# Up to this size, torch keeps tensors apart from the large ones.
-_SMALL_BYTES = 1 << 20
 
 Capture = tuple[torch.cuda.CUDAGraph, Any]
 
@@ -226,9 +224,7 @@ class CudaGraphs(FlatBackend, ReplaysGraphs, FollowsChanges):
         """A fixed place for an input. Shapes share it by size class, so hundreds of them cost twice the largest."""
         size = 1 << (like.numel() - 1).bit_length()
         if (index, size) not in self._buffers:
-            if size * like.itemsize > _SMALL_BYTES:
-                torch.cuda.empty_cache()  # cut from a cached activation's memory, it would hold all of that for good
-            self._buffers[index, size] = torch.empty(size, dtype=like.dtype, device=like.device)
+            self._buffers[index, size] = lasting_buffer(size, like.dtype, like.device)
         return self._buffers[index, size][: like.numel()].view(like.shape).copy_(like)
 
     def _capture(self, tensors: Sequence[torch.Tensor]) -> None:

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from aitune._builtin.compat.dynamic_shape_dataset import DynamicShapeDataset
 from aitune._builtin.datasets.collate import as_tensors, batch_length, collate, shape_key, take
 from aitune._capture.recorder import Batches
-from aitune._spec.graph import Sample
+from aitune._spec.graph import Sample, volume_of
 from aitune._spec.tree import flatten
 
 # A stream may never end.
@@ -162,7 +162,14 @@ def _of_batches(batches: Sequence[Any]) -> Samples:
         groups = itertools.groupby((places[position] for position in positions), key=lambda place: place[0])
         return _of_batches([take(filled[i][0], filled[i][1], [row for _, row in group]) for i, group in groups])
 
-    return Samples(lambda size: map(as_call, read(size)), filled[0][1], count=len(places), part=part)
+    return Samples(lambda size: map(as_call, read(size)), _own_size(filled), count=len(places), part=part)
+
+
+def _own_size(batches: Sequence[tuple[Any, int]]) -> int:
+    """The largest, unless long samples come in small batches: repeated to that size, they might not fit."""
+    volumes = [(volume_of(flatten(as_call(batch))[0]), length) for batch, length in batches]
+    room, longest = 2 * max(volumes)[0], max(volume / length for volume, length in volumes)
+    return max(length for _, length in volumes if length * longest <= room)
 
 
 def _peers(samples: Any) -> dict[Any, list[Any]]:
