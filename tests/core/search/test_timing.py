@@ -1,12 +1,15 @@
-"""When a timing has rounds enough."""
+"""When a timing has rounds enough, and how long it waits for the GPU."""
 
 import itertools
 import math
+import time
+import types
 
 import pytest
 import torch
 
-from aitune._search.timing import time_in_turns
+from aitune._search.phases import time_limit
+from aitune._search.timing import alone_on, time_in_turns
 from support import Clock
 
 
@@ -20,3 +23,13 @@ def test_only_long_and_steady_calls_are_timed_for_fewer_rounds(rival_ms, rounds)
     calls = [lambda: spend(rival_ms[0]), lambda: spend(next(costs))]
     own, _ = time_in_turns(calls, clock.config(), torch.device("cpu"), math.inf)
     assert len(own) == rounds
+
+
+@pytest.mark.parametrize("limited_by", ["the budget", "the phase"])
+def test_a_turn_on_the_gpu_that_does_not_come_leaves_time_to_measure(limited_by, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(uuid="one"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    gpu, end = torch.device("cuda", 0), time.monotonic() + 3
+    limits, last_moment = ({}, end) if limited_by == "the budget" else ({"the phase": 3}, math.inf)
+    with alone_on(gpu), time_limit(limits), alone_on(gpu, last_moment):
+        assert 0 < end - time.monotonic() < 2

@@ -112,7 +112,7 @@ class Evaluator:
         config = self.config
         # Half of the grace, since whatever is still running at its end is stopped.
         limits = config.deadline, config.deadline + config.grace_s / 2
-        with alone_on(self.device):
+        with alone_on(self.device, limits[1]):
             load = LoadMeter()
             timings = time_in_turns(calls, config.profiling, self.device, *limits)
             if len(calls) > 1 and load.was_busy() and config.seconds_left() > 0:

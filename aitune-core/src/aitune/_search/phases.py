@@ -36,6 +36,12 @@ class _Overdue(BaseException):
     """Not an `Exception`, which compilers catch and carry on from."""
 
 
+def seconds_to_limit() -> float:
+    """Until `time_limit` interrupts this thread."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return (is_main and signal.getitimer(signal.ITIMER_REAL)[0]) or math.inf
+
+
 @contextlib.contextmanager
 def time_limit(limits: Mapping[str, float | None]) -> Iterator[None]:
     """Interrupt Python code as Ctrl-C would, at the first of these limits. Only the main thread can be."""

@@ -16,6 +16,7 @@ import filelock
 import torch
 
 from aitune._base.host import synchronize
+from aitune._search.phases import seconds_to_limit
 from aitune._search.profiling import ProfilingConfig
 
 Timings = list[float]
@@ -133,11 +134,16 @@ def gain(rival: Timings, contender: Timings) -> tuple[float, float]:
 
 
 @contextlib.contextmanager
-def alone_on(device: torch.device) -> Iterator[None]:
-    """Take turns with other processes that are tuning on this GPU. A turn that does not come is not waited for."""
+def alone_on(device: torch.device, last_moment: float = math.inf) -> Iterator[None]:
+    """Take turns with other processes that are tuning on this GPU.
+
+    The wait takes at most half of the time left: a rough timing is better than a correct candidate lost.
+    """
     with contextlib.ExitStack() as stack:
         if device.type == "cuda":
             name = f"aitune-{os.getuid()}-{torch.cuda.get_device_properties(device).uuid}.lock"
+            left = max(0.0, min(last_moment - time.monotonic(), seconds_to_limit()))
+            lock = filelock.FileLock(Path(tempfile.gettempdir(), name), timeout=min(_LONGEST_WAIT_S, left / 2))
             with contextlib.suppress(OSError):
-                stack.enter_context(filelock.FileLock(Path(tempfile.gettempdir(), name), timeout=_LONGEST_WAIT_S))
+                stack.enter_context(lock)
         yield

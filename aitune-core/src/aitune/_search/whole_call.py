@@ -202,7 +202,7 @@ def _time_in_turns(check: WholeCallCheck, calls: Sequence[Sample]) -> Timing:
         return seconds
 
     release_large_cache(device)  # eager goes first, and tuned code fits in what it leaves
-    with alone_on(device):
+    with alone_on(device, last_moment):
         load, end, pending = LoadMeter(), time.monotonic() + _SECONDS, itertools.cycle(calls)
         eager: list[float] = []
         tuned: list[float] = []
