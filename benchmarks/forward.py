@@ -16,6 +16,7 @@ import transformers as hf
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import aitune.torch as ait
+from aitune._base.torch_private import clear_cublas_workspaces
 from benchmarks.models import build
 from benchmarks.worker import Contestant, timed, turn
 
@@ -135,6 +136,7 @@ def loaded(model: str, batch: int, device: str, path: str) -> Contestant:
     first = time.perf_counter() - start
     contestant = _ready(lambda: fast(**inputs), module(**inputs), start)
     contestant.facts.update(first_answer_s=first, stats=ait.stats(fast))
+    clear_cublas_workspaces()  # eager's, which is no part of the winner's memory
     return contestant
 
 

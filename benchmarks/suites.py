@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -27,21 +28,25 @@ def _entries(model: str, batch: int, device: str) -> Callable[..., Entry]:
 
 
 def gpu(folder: Path) -> list[Entry]:
-    """The six cases. AITune and `max-autotune` both measure as they build, so they build apart, on a host as busy."""
+    """The six cases. A tuning of ten seconds has the host alone, since it would spend them waiting for the others.
+
+    AITune and `max-autotune` both measure as they build, so they build apart, on a host as busy.
+    """
+    cases = list(itertools.product(("ResNet-50", "BERT-base", "ViT-B/16"), (1, 32)))
+    tuning, loading, autotuning = range(len(cases) + 1, len(cases) + 4)
     entries = []
-    for model in ("ResNet-50", "BERT-base", "ViT-B/16"):
-        for batch in (1, 32):
-            entry, path = _entries(model, batch, "cuda"), str(folder / f"{len(entries)}.ait")
-            entries += [
-                entry(EAGER, "eager", 0, ("flops",)),
-                entry(QUICK, "optimized", 0, time_budget_s=10),
-                entry(OURS, "optimized", 1, ("kernels",), save_to=path),
-                entry(LOADED, "loaded", 2, path=path),
-                entry(COMPILED[0], "compiled", 1, mode=None),
-                entry(COMPILED[1], "compiled", 3, mode="reduce-overhead"),
-                entry(FP16_COMPILED[0], "compiled", 3, ("kernels",), mode="reduce-overhead", half=True),
-                entry(FP16_COMPILED[1], "compiled", 3, mode="max-autotune", half=True),
-            ]
+    for index, (model, batch) in enumerate(cases):
+        entry, path = _entries(model, batch, "cuda"), f"{folder}/{index}.ait"
+        entries += [
+            entry(EAGER, "eager", 0, ("flops",)),
+            entry(QUICK, "optimized", 1 + index, time_budget_s=10),
+            entry(OURS, "optimized", tuning, ("kernels",), save_to=path),
+            entry(LOADED, "loaded", loading, path=path),
+            entry(COMPILED[0], "compiled", tuning, mode=None),
+            entry(COMPILED[1], "compiled", autotuning, mode="reduce-overhead"),
+            entry(FP16_COMPILED[0], "compiled", autotuning, ("kernels",), mode="reduce-overhead", half=True),
+            entry(FP16_COMPILED[1], "compiled", autotuning, mode="max-autotune", half=True),
+        ]
     return entries
 
 
