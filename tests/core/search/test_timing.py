@@ -25,6 +25,19 @@ def test_only_long_and_steady_calls_are_timed_for_fewer_rounds(rival_ms, rounds)
     assert len(own) == rounds
 
 
+def test_a_cpu_call_is_timed_once_the_cache_holds_its_weights_again():
+    clock, history = Clock(), []
+
+    def spend(name, costs):
+        history.append(name)
+        in_a_row = len(list(next(itertools.groupby(reversed(history)))[1]))
+        clock.now += costs[min(in_a_row, len(costs)) - 1] / 1e3
+
+    calls = [lambda: spend("tuned", [3.6, 3.0, 2.7, 2.5, 2.4]), lambda: spend("eager", [11.3, 10.1, 9.5])]
+    tuned, eager = time_in_turns(calls, clock.config(), torch.device("cpu"), math.inf)
+    assert tuned == pytest.approx([2.4] * len(tuned)) and eager == pytest.approx([9.5] * len(eager))
+
+
 @pytest.mark.parametrize("limited_by", ["the budget", "the phase"])
 def test_a_turn_on_the_gpu_that_does_not_come_leaves_time_to_measure(limited_by, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(uuid="one"))

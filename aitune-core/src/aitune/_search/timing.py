@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import statistics
@@ -35,6 +36,8 @@ HOPELESS = 3.0
 _TURN_MS, _MAX_CALLS_A_TURN = 3.0, 7
 # In a longer call, cold caches no longer show.
 _COLD_MATTERS_MS = 40.0
+# A CPU's last cache takes several calls to bring the weights back. So many, or for so long, are not timed.
+_REFILL_CALLS, _REFILL_MS = 4, 10.0
 # Noise alone passes this about once in a hundred measurements.
 _STANDARD_ERRORS = 2.5
 # Another process's measurement ends well within this, unless it hangs.
@@ -67,6 +70,8 @@ def time_in_turns(
     def take_turn(call: Callable[[], Any], count: int) -> float:
         if spins:
             time.sleep(SPIN_S)
+        if device.type == "cpu" and count > 1:
+            _refill_cache(functools.partial(timer.time_call, call, device))
         times = [timer.time_call(call, device) for _ in range(count)]
         if not is_busy:
             return statistics.median(times)
@@ -93,6 +98,12 @@ def time_in_turns(
         if all(map(stop.is_stable, timings)) or (done >= MIN_ROUNDS and _are_long_and_steady(timings)):
             break
     return timings
+
+
+def _refill_cache(timed_call: Callable[[], float]) -> None:
+    times: list[float] = []
+    while len(times) < _REFILL_CALLS and sum(times) < _REFILL_MS:
+        times.append(timed_call())
 
 
 def _are_long_and_steady(timings: Sequence[Timings]) -> bool:
