@@ -66,3 +66,24 @@ def test_a_slow_moment_of_the_hosts_takes_nothing_off_a_time_on_the_gpu(on_host,
 def test_a_quantised_build_gains_nothing_on_a_gpu_from_a_slow_moment_of_eagers(on_host, gain):
     exact, lossy = (Trial("", "slower", "", {1: 4}, {1: eager}) for eager in (12, 24))
     assert (gain_over(lossy, [exact], 1, on_host), gain_over(lossy, [], 1, on_host)) == (gain, 6)
+
+
+@pytest.mark.parametrize(
+    ("slowdown", "late_ms", "reported"),
+    [
+        (0.75, 4.4, {"slow": 6, "early": 4, "late": 4.4}),
+        (1.5, 3.2, {"slow": 9, "early": 6, "late": 4.8}),
+    ],
+)
+def test_the_report_orders_candidates_as_their_duels_did(slowdown, late_ms, reported):
+    clock, pace = Clock(), [1]
+
+    def late(_):
+        pace[0] = slowdown  # from now on, of all tuned code and not of eager
+        return late_ms * slowdown
+
+    backends = [Paced("slow", clock, lambda _: 6 * pace[0]), Paced("early", clock, lambda _: 4 * pace[0])]
+    strategy = FastestStrategy([*backends, Paced("late", clock, late)], profiling_config=clock.config())
+    fast = ait.optimize(Costly(clock, lambda _: 10), torch.ones(2, 4), strategy=strategy, batch_sizes=[2])
+    assert {name: trial.latency_ms[2] for name, trial in trials(fast).items()} == pytest.approx(reported)
+    assert trials(fast)[min(reported, key=reported.get)].status == "selected"

@@ -86,3 +86,17 @@ def rescale(trials: Sequence[Trial], size: int, on_host: bool) -> None:
             if on_host:
                 trial.latency_ms[size] *= least / trial.baseline_ms[size]
             trial.baseline_ms[size] = least
+
+
+def reconcile(trials: Sequence[Trial], own: Trial, rival: Trial, size: int, speedup: float) -> None:
+    """Put `own` and `rival` at the ratio that they had in turns. The faster keeps its timing, and the beaten move.
+
+    A neighbour that takes a CPU's cache slows a winner more than eager, which `rescale` cannot see.
+    """
+    drift = rival.latency_ms[size] / max(own.latency_ms[size], 1e-9) / speedup
+    if speedup <= 1:
+        own.latency_ms[size] *= drift
+        return
+    for trial in trials:
+        if trial is not own and size in trial.latency_ms:
+            trial.latency_ms[size] /= max(drift, 1e-9)

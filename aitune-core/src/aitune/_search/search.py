@@ -38,7 +38,7 @@ from aitune._search.load import LoadMeter
 from aitune._search.memory import why_no_room
 from aitune._search.phases import held_to, time_limit
 from aitune._search.progress import Progress, Stage, status_after
-from aitune._search.ranking import Duel, beats_eager, rescale, sizes_won
+from aitune._search.ranking import Duel, beats_eager, reconcile, rescale, sizes_won
 from aitune._search.schedule import Upcoming, run_compile_jobs
 from aitune._search.timing import ROUNDS_TO_TRUST, gain
 from aitune._spec.attributes import hooked_child
@@ -283,7 +283,10 @@ class Search:
                 duels[size] = self._duel(recipe, best, size, measured)
             else:
                 unopposed.append(size)
-            rescale([other.trial for other in self.progress.values()], size, self.task.device.type == "cpu")
+            trials, on_host = [other.trial for other in self.progress.values()], self.task.device.type == "cpu"
+            rescale(trials, size, on_host)
+            if best and on_host and len(measured.rival or ()) >= ROUNDS_TO_TRUST:
+                reconcile(trials, progress.trial, self.progress[best].trial, size, duels[size].speedup)
         if not progress.trial.latency_ms:
             raise TuningError(problem)
         return unopposed + sizes_won(duels)
