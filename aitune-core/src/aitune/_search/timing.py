@@ -154,7 +154,7 @@ def alone_on(device: torch.device, last_moment: float = math.inf) -> Iterator[No
         if device.type == "cuda":
             name = f"aitune-{os.getuid()}-{torch.cuda.get_device_properties(device).uuid}.lock"
             left = max(0.0, min(last_moment - time.monotonic(), seconds_to_limit()))
-            lock = filelock.FileLock(Path(tempfile.gettempdir(), name), timeout=min(_LONGEST_WAIT_S, left / 2))
+            wait_s = min(_LONGEST_WAIT_S, left / 2)
             with contextlib.suppress(OSError):
-                stack.enter_context(lock)
+                stack.enter_context(filelock.FileLock(Path(tempfile.gettempdir(), name), timeout=wait_s))
         yield
