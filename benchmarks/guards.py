@@ -1,34 +1,25 @@
-"""What the checks of every served call cost, on the six GPU cases: each tuned model with and without them, in turns."""
+"""What the checks of every served call cost: one checkpoint loaded with and without them, and timed in turns."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
-import multiprocessing
 import statistics
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 from unittest import mock
-
-import torch
 
 import aitune.torch as ait
 from aitune._runtime.witness import Witness
-from benchmarks.forward import optimized
+from benchmarks.forward import one_at_a_time
 from benchmarks.models import build
-from benchmarks.results_file import RESULTS, write_results
-from benchmarks.worker import timed
+from benchmarks.worker import Contestant, timed
 
-CASES = [(model, batch) for model in ("ResNet-50", "BERT-base", "ViT-B/16") for batch in (1, 32)]
 SETTINGS = {"defaults": (True, True), "no guard": (False, True), "no guard, no witness": (False, False)}
 _ROUNDS, _CALLS = 20, 25
 
 
-def _loaded(model: str, batch: int, path: Path, guard: bool, witness: bool) -> Callable[[], float]:
+def _loaded(model: str, batch: int, device: str, path: str, guard: bool, witness: bool) -> Callable[[], float]:
     """Gives a median in milliseconds. Loaded under these settings, since its CUDA graphs hold the checks."""
-    module, _, inputs = build(model, batch, "cuda")
+    module, _, inputs = build(model, batch, device)
     ait.config.guard_non_finite = guard
     blind = mock.patch("aitune._runtime.watch.Witness", return_value=Witness(()))
     with contextlib.nullcontext() if witness else blind:
@@ -44,30 +35,12 @@ def _loaded(model: str, batch: int, path: Path, guard: bool, witness: bool) -> C
     return latency_ms
 
 
-@torch.no_grad()
-def _measure(model: str, batch: int, all_built: Any, alone: Any) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.ait")
-        winner = optimized(model, batch, "cuda", str(path), f"{folder}/cache").facts["winner"]
-        measures = [_loaded(model, batch, path, *checks) for checks in SETTINGS.values()]
-        all_built.wait()
-        with alone:
+def with_and_without(model: str, batch: int, device: str, path: str) -> Contestant:
+    measures = [_loaded(model, batch, device, path, *checks) for checks in SETTINGS.values()]
+
+    def checks() -> dict[str, float]:
+        with one_at_a_time():
             rounds = [[measure() for measure in measures] for _ in range(_ROUNDS)]
-    medians = dict(zip(SETTINGS, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-    print(model, batch, winner, medians, flush=True)
-    return {"winner": winner, "ms": medians}
+        return dict(zip(SETTINGS, map(statistics.median, zip(*rounds, strict=True)), strict=True))
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.guards", description=__doc__)
-    parser.add_argument("--results", type=Path, default=RESULTS)
-    options, context = parser.parse_args(), multiprocessing.get_context("spawn")
-    with context.Manager() as manager, context.Pool(len(CASES)) as pool:
-        shared = manager.Barrier(len(CASES)), manager.Lock()
-        measured = pool.starmap(_measure, [(*case, *shared) for case in CASES], chunksize=1)
-    cases = {f"{model}, batch {batch}": result for (model, batch), result in zip(CASES, measured, strict=True)}
-    write_results(options.results, "guards", cases, on_gpu=True)
-
-
-if __name__ == "__main__":
-    main()
+    return Contestant(lambda: None, extras={"checks": checks})

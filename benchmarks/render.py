@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.chart import bar_chart
 from benchmarks.floor import floor_ms
 from benchmarks.results_file import RESULTS
-from benchmarks.suites import AGAIN, COMPILED, EAGER, FP16_COMPILED, OURS
+from benchmarks.suites import AGAIN, COMPILED, EAGER, FP16_COMPILED, OURS, UNCHECKED
 from benchmarks.targets import Row, best, rows
 
 ROOT = RESULTS.parent.parent
@@ -70,12 +70,12 @@ def _error(result: dict[str, Any]) -> str:
 def _contestants(results: Results) -> str:
     lines, winners = [], collections.defaultdict(list)
     for title, case in results["cases"].items():
-        for index, (name, result) in enumerate(item for item in case.items() if item[0] != AGAIN):
+        for index, (name, result) in enumerate(item for item in case.items() if item[0] not in (AGAIN, UNCHECKED)):
             if "failed" in result:
                 lines.append(["" if index else title, name, "did not finish", "", "", "", ""])
                 continue
             ms, ours = result["ms"], case.get(OURS, {}).get("ms")
-            peak = result.get("held_mb", result.get("torch_held_mb", 0)) + result.get("call_mb", 0)
+            peak = result.get("held_mb", 0) + result.get("call_mb", 0)
             figures = [f"{ms:.3g}" if ms < 1000 else f"{ms:.0f}", f"{ms / ours:.2f}×" if ours else ""]
             figures += [_error(result), f"{result['build_s']:.0f}"]
             lines.append(["" if index else title, name, *figures, f"{peak:.0f}" if peak else ""])
@@ -241,11 +241,13 @@ def _recipes(results: Results) -> str:
 
 def _guards(results: Results) -> str:
     def line(title: str, case: dict[str, Any]) -> list[str]:
-        both, witness, neither = (case["ms"][name] for name in ("defaults", "no guard", "no guard, no witness"))
+        both, witness, neither = (
+            case[UNCHECKED]["checks"][name] for name in ("defaults", "no guard", "no guard, no witness")
+        )
         return [title, f"{both:.3f}", f"{both / witness - 1:.1%}", f"{both / neither - 1:.1%}"]
 
     head = ["Case", "At the defaults, ms", "Over no `guard_non_finite`", "Over no waiting at all"]
-    return f"{_host(results)}\n\n{_table(head, map(line, results['cases'], results['cases'].values()))}"
+    return _table(head, map(line, results["cases"], results["cases"].values()))
 
 
 def _serving(runs: list[Results]) -> str:
@@ -279,18 +281,18 @@ def render() -> None:
     found = rows(results)
     headlines = [(row.what, row.figure) for row in found if _HEADLINES.match(row.what)]
     parts = {"summary": _summary(found), "headlines": _table(["Case and peer", "Figure"], headlines)}
-    compared = ("gpu", "against_fp16", "families", "generation", "speech", "quantized", "workloads", "cpu", "blocks")
+    compared = ("gpu", "families", "generation", "speech", "quantized", "workloads", "cpu", "blocks")
     parts |= {name: _contestants(results[name]) for name in compared if name in results}
     parts["soak"] = _soaks([soak for name, soak in results.items() if name.startswith("soak")])
     parts["serving"] = _serving([results[name] for name in ("serving_cpu", "serving_cuda") if name in results])
     parts["floors"] = _floors([results[name] for name in ("generation", "speech") if name in results])
     own_tables = {"sweep": _sweep, "traffic_cpu": _traffic, "serving_soak_cpu": _serving_soak}
-    own_tables |= {"traffic_gpu": _traffic_gpu, "recipes": _recipes, "guards": _guards, "quality": _quality}
+    own_tables |= {"traffic_gpu": _traffic_gpu, "recipes": _recipes, "quality": _quality}
     own_tables |= {"step_reuse": _step_reuse, "prompt_lookup": _prompt_lookup, "same_text": _same_text}
     own_tables |= {"large": _large, "trained_dit": _step_reuse}
     parts |= {name: table(results[name]) for name, table in own_tables.items() if name in results}
     if "gpu" in results:
-        parts["profile"] = _profile(results["gpu"])
+        parts |= {"profile": _profile(results["gpu"]), "guards": _guards(results["gpu"])}
         (ROOT / "docs/images/speed.svg").write_text(_chart(results["gpu"]), encoding="utf-8")
     marked = re.compile(r"(<!-- figures: (\w+) -->\n)(.*?)(<!-- end -->)", re.DOTALL)
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):

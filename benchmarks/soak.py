@@ -6,6 +6,7 @@ import argparse
 import gc
 import random
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -39,11 +40,13 @@ def main() -> None:
 
     # Several inputs of each shape, so that an answer meant for another thread is a wrong one.
     known = [(call, model(**call).last_hidden_state) for call in map(inputs, SHAPES * 8)]
+    start = time.monotonic()
     strategy = FastestStrategy().enable_performance_validation(False)
     fast = ait.optimize(model, [inputs((8, 9)), inputs((8, 30))], strategy=strategy)
     for call, _ in known[: len(SHAPES) : 2]:  # half of the shapes are first seen among threads
         fast(**call)
     before = ait.stats(fast)
+    print(f"Tuned after {time.monotonic() - start:.0f} s", flush=True)
 
     def work(seed: int) -> int:
         wrong = torch.zeros((), dtype=torch.long, device=device)  # on the device, so that calls overlap there
@@ -60,7 +63,7 @@ def main() -> None:
             gc.collect()
             result["host_mb"].append(round(psutil.Process().memory_info().rss / 1e6, 1))
             result["device_mb"].append(round(torch.cuda.memory_reserved() / 1e6, 1))
-            print(f"Round {done + 1} of {ROUNDS}: {result['wrong']} wrong", flush=True)
+            print(f"Round {done + 1}, after {time.monotonic() - start:.0f} s: {result['wrong']} wrong", flush=True)
     result |= {name: ait.stats(fast)[name] - before[name] for name in ("tuned", "fallback")}
     result["winners"] = [trial.candidate for _, graph in ait.get_report(fast).graphs() for trial in graph.selected]
     write_results(options.results, f"soak_{device}", {"BERT, 2 layers": result}, device == "cuda")

@@ -14,7 +14,7 @@ COMPILED = ("torch.compile", "torch.compile, reduce-overhead")
 FP16_COMPILED = ("fp16, reduce-overhead", "fp16, max-autotune")
 CPU_PEERS = (EAGER, COMPILED[0], "torch.compile, freezing", "ONNX Runtime", "OpenVINO")
 AGREEMENT = 0.99
-AGAIN = "AITune, five more times"
+AGAIN, UNCHECKED = "AITune, five more times", "AITune, with and without its checks"
 EXACT, FEWER_STEPS, NO_LOOKUP = "AITune, exact", "AITune, exact, with steps:", "AITune, without prompt lookup"
 BY_BLOCKS, SHALLOW, DEEP = "AITune, block by block", "4 blocks", "48 blocks"
 
@@ -22,7 +22,7 @@ BY_BLOCKS, SHALLOW, DEEP = "AITune, block by block", "4 blocks", "48 blocks"
 def _entries(model: str, batch: int, device: str) -> Callable[..., Entry]:
     def entry(name: str, builder: str, stage: int, extras: tuple[str, ...] = (), **arguments: Any) -> Entry:
         arguments |= {"model": model, "batch": batch, "device": device}
-        return Entry(f"{model}, batch {batch}", name, f"forward:{builder}", arguments, stage, extras)
+        return Entry(f"{model}, batch {batch}", name, builder, arguments, stage, extras)
 
     return entry
 
@@ -30,42 +30,25 @@ def _entries(model: str, batch: int, device: str) -> Callable[..., Entry]:
 def gpu(folder: Path) -> list[Entry]:
     """The six cases. A tuning of ten seconds has the host alone, since it would spend them waiting for the others.
 
-    AITune and `max-autotune` both measure as they build, so they build apart, on a host as busy.
+    AITune, `cudnn.benchmark` and `max-autotune` all measure as they build, so they build apart.
     """
     cases = list(itertools.product(("ResNet-50", "BERT-base", "ViT-B/16"), (1, 32)))
-    tuning, loading, autotuning = range(len(cases) + 1, len(cases) + 4)
+    tuning, loading, compiling, autotuning = range(len(cases) + 1, len(cases) + 5)
     entries = []
     for index, (model, batch) in enumerate(cases):
-        entry, path = _entries(model, batch, "cuda"), f"{folder}/{index}.ait"
+        entry, path, cache = _entries(model, batch, "cuda"), f"{folder}/{index}.ait", f"{folder}/{index}-cache"
         entries += [
-            entry(EAGER, "eager", 0, ("flops",)),
-            entry(QUICK, "optimized", 1 + index, time_budget_s=10),
-            entry(OURS, "optimized", tuning, ("kernels",), save_to=path),
-            entry(LOADED, "loaded", loading, path=path),
-            entry(COMPILED[0], "compiled", tuning, mode=None),
-            entry(COMPILED[1], "compiled", autotuning, mode="reduce-overhead"),
-            entry(FP16_COMPILED[0], "compiled", autotuning, ("kernels",), mode="reduce-overhead", half=True),
-            entry(FP16_COMPILED[1], "compiled", autotuning, mode="max-autotune", half=True),
+            entry(EAGER, "forward:eager", 0, ("flops",)),
+            entry(QUICK, "forward:optimized", 1 + index, time_budget_s=10),
+            entry(OURS, "forward:optimized", tuning, ("kernels",), save_to=path, cache=cache),
+            entry(LOADED, "forward:loaded", loading, path=path),
+            entry(UNCHECKED, "guards:with_and_without", autotuning, ("checks",), path=path),
+            entry(COMPILED[0], "forward:compiled", compiling, mode=None),
+            entry(COMPILED[1], "forward:compiled", compiling, mode="reduce-overhead"),
+            entry(FP16_COMPILED[0], "forward:compiled", compiling, mode="reduce-overhead", half=True),
+            entry(FP16_COMPILED[1], "forward:compiled", autotuning, mode="max-autotune", half=True),
         ]
-    return entries
-
-
-def against_fp16(folder: Path) -> list[Entry]:
-    """The six cases with only their strongest peer, which leaves its builds a quiet host."""
-    return [entry for entry in gpu(folder) if entry.name in (OURS, FP16_COMPILED[0])]
-
-
-def aftermath(folder: Path) -> list[Entry]:
-    """The memory that tuning leaves held, on the three larger cases; and the last of them, tuned again and again."""
-    entries = []
-    for model in ("ResNet-50", "BERT-base", "ViT-B/16"):
-        entry, path = _entries(model, 32, "cuda"), folder / f"aftermath-{len(entries)}"
-        entries += [
-            entry(EAGER, "eager", 0),
-            entry(OURS, "optimized", 0, save_to=f"{path}.ait", cache=f"{path}-cache"),
-            entry(LOADED, "loaded", 1, path=f"{path}.ait"),
-        ]
-    return [*entries, entry(AGAIN, "retuned", 1, ("repeats",), cache=f"{path}-cache")]
+    return [*entries, entry(AGAIN, "forward:retuned", autotuning, ("repeats",), cache=cache)]
 
 
 def families(folder: Path) -> list[Entry]:
@@ -74,9 +57,9 @@ def families(folder: Path) -> list[Entry]:
     for model, batch in (("MobileNetV2", 32), ("ConvNeXt-T backbone", 4), ("Whisper-base encoder", 4), ("U-Net", 8)):
         entry = _entries(model, batch, "cuda")
         entries += [
-            entry(EAGER, "eager", 0),
-            entry(OURS, "optimized", 0, ("kernels",)),
-            entry(FP16_COMPILED[0], "compiled", 0, ("kernels",), mode="reduce-overhead", half=True),
+            entry(EAGER, "forward:eager", 0),
+            entry(OURS, "forward:optimized", 0, ("kernels",)),
+            entry(FP16_COMPILED[0], "forward:compiled", 0, ("kernels",), mode="reduce-overhead", half=True),
         ]
     return entries
 
@@ -85,7 +68,10 @@ def choice(folder: Path) -> list[Entry]:
     """One model, tuned again and again."""
     entry = _entries("pretrained MiniLM, 16 tokens", 1, "cpu")
     cache = str(folder / "cache")
-    return [entry(OURS, "optimized", 0, cache=cache), entry(AGAIN, "retuned", 1, ("repeats",), cache=cache)]
+    return [
+        entry(OURS, "forward:optimized", 0, cache=cache),
+        entry(AGAIN, "forward:retuned", 1, ("repeats",), cache=cache),
+    ]
 
 
 def cpu(folder: Path) -> list[Entry]:
@@ -98,12 +84,12 @@ def cpu(folder: Path) -> list[Entry]:
     ):
         entry = _entries(model, batch, "cpu")
         entries += [
-            entry(OURS, "optimized", 0),
-            entry(EAGER, "eager", 1),
-            entry(CPU_PEERS[1], "compiled", 1, mode=None),
-            entry(CPU_PEERS[2], "compiled", 1, mode=None, freezing=True),
-            entry(CPU_PEERS[3], "onnx_runtime", 1),
-            entry(CPU_PEERS[4], "openvino", 1),
+            entry(OURS, "forward:optimized", 0),
+            entry(EAGER, "forward:eager", 1),
+            entry(CPU_PEERS[1], "forward:compiled", 1, mode=None),
+            entry(CPU_PEERS[2], "forward:compiled", 1, mode=None, freezing=True),
+            entry(CPU_PEERS[3], "forward:onnx_runtime", 1),
+            entry(CPU_PEERS[4], "forward:openvino", 1),
         ]
     return entries
 
@@ -155,6 +141,6 @@ def blocks(folder: Path) -> list[Entry]:
     return suite(folder)
 
 
-_ON_A_GPU = (gpu, against_fp16, aftermath, families, generation, speech, quantized, workloads)
+_ON_A_GPU = (gpu, families, generation, speech, quantized, workloads)
 SUITES = {suite.__name__: suite for suite in (*_ON_A_GPU, cpu, quality, choice, costs, blocks)}
 NEEDS_NO_GPU = ("cpu", "quality", "choice", "costs", "blocks")

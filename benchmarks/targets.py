@@ -24,6 +24,7 @@ from benchmarks.suites import (
     OURS,
     QUICK,
     SHALLOW,
+    UNCHECKED,
 )
 
 Case = dict[str, dict[str, Any]]
@@ -78,7 +79,9 @@ def _own_mb(case: Case, name: str) -> float:
 
 
 def _gpu(cases: dict[str, Case]) -> Iterator[Row]:
-    mean = statistics.geometric_mean
+    mean, strongest = statistics.geometric_mean, gains(cases, FP16_COMPILED)
+    yield Row("Six GPU cases against fp16 `torch.compile`", mean(strongest), 1.5, 2)
+    yield Row("The worst of them against it", min(strongest), 1)
     yield Row("Six GPU cases against eager", mean(gains(cases, [EAGER])), 7)
     yield Row("Six GPU cases against `torch.compile`", mean(gains(cases, COMPILED)), 3.8, 5)
     yield Row("Six GPU cases against eager, with `time_budget_s=10`", mean(gains(cases, [EAGER], QUICK)), 4, 5.5)
@@ -86,18 +89,12 @@ def _gpu(cases: dict[str, Case]) -> Iterator[Row]:
     yield Row("Time to tune, against the fp16 `max-autotune` build (the worst case)", max(building), 1, 0.3, True)
     loading = _ratios(cases, "first_answer_s", LOADED, COMPILED[0])
     yield Row("From `ait.load` to an answer, against a cold `torch.compile` (the worst)", max(loading), 0.2, 0.05, True)
-
-
-def _against_fp16(cases: dict[str, Case]) -> Iterator[Row]:
-    found = gains(cases, FP16_COMPILED)
-    yield Row("Six GPU cases against fp16 `torch.compile`", statistics.geometric_mean(found), 1.5, 2)
-    yield Row("The worst of them against it", min(found), 1)
-
-
-def _aftermath(cases: dict[str, Case]) -> Iterator[Row]:
     held = [_own_mb(case, OURS) / _own_mb(case, LOADED) for case in cases.values()]
     yield Row("GPU memory held after tuning, against the winner loaded alone (the worst)", max(held), 1.1, None, True)
     yield from _choice(cases, "GPU")
+    checks = [case[UNCHECKED]["checks"] for case in cases.values()]
+    cost = mean(ms["defaults"] / ms["no guard"] for ms in checks)
+    yield Row("Six GPU cases with `guard_non_finite`, against without", cost, 1.03, None, True)
 
 
 def _choice(cases: dict[str, Case], device: str = "CPU") -> Iterator[Row]:
@@ -229,11 +226,6 @@ def _traffic_gpu(cases: dict[str, Any]) -> Iterator[Row]:
     yield Row("The same through `ait.batched`", case["in_turn_s"] / case["batched_s"], 4, 8)
 
 
-def _guards(cases: dict[str, Any]) -> Iterator[Row]:
-    cost = statistics.geometric_mean(case["ms"]["defaults"] / case["ms"]["no guard"] for case in cases.values())
-    yield Row("Six GPU cases with `guard_non_finite`, against without", cost, 1.03, None, True)
-
-
 def _serving(device: str, must: float, aim: float, cases: dict[str, Case]) -> Iterator[Row]:
     gain = min(case["aitune serve"]["speedup"] for case in cases.values())
     yield Row(f"`aitune serve` on a {device}, 32 clients, against a plain FastAPI route", gain, must, aim)
@@ -276,10 +268,7 @@ def _floor(results: dict[str, Any]) -> Iterator[Row]:
 
 def rows(results: dict[str, dict[str, Any]]) -> list[Row]:
     readers: dict[str, Callable[[Any], Iterator[Row]]] = {
-        "against_fp16": _against_fp16,
         "gpu": _gpu,
-        "aftermath": _aftermath,
-        "guards": _guards,
         "generation": _generation,
         "speech": _speech,
         "prompt_lookup": _prompt_lookup,
