@@ -75,7 +75,7 @@ def _contestants(results: Results) -> str:
                 lines.append(["" if index else title, name, "did not finish", "", "", "", ""])
                 continue
             ms, ours = result["ms"], case.get(OURS, {}).get("ms")
-            peak = result.get("held_mb", 0) + result.get("call_mb", 0)
+            peak = result["held_mb"] + result.get("call_mb", 0) if "held_mb" in result else None
             figures = [f"{ms:.3g}" if ms < 1000 else f"{ms:.0f}", f"{ms / ours:.2f}×" if ours else ""]
             figures += [_error(result), f"{result['build_s']:.0f}"]
             lines.append(["" if index else title, name, *figures, f"{peak:.0f}" if peak else ""])
