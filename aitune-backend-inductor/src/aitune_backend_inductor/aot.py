@@ -37,6 +37,7 @@ from aitune.plugin import (
 from aitune_backend_inductor import shared_weights
 from aitune_backend_inductor.aliases import Unaliased
 from aitune_backend_inductor.aot_job import GUARD, PACKAGE, PROGRAM, TRACED_GUARD, read_switches
+from aitune_backend_inductor.attention_kernels import expects_new_lengths
 from aitune_backend_inductor.plugin_rewrites import entries_for, offered_rewrites
 from aitune_backend_inductor.rewrites import ON_CPU, REWRITES
 from aitune_backend_inductor.toolchain import DISTRIBUTION, missing_tool
@@ -172,9 +173,8 @@ class TorchInductorAotBackend(CompiledBackend):
                 settings = {"cpp.weight_prepack": False, **settings}
         options = {"settings": encode_constant(settings), "rewrites": list(rewrites), "device": str(device)}
         switches = read_switches()
-        if switches["mem_efficient"] and _lengths_are_fresh(graph_spec, data):
-            # cuDNN compiles its attention for each new shape in each thread, which takes as long as 100 calls of BERT.
-            switches["cudnn"] = False
+        if switches["mem_efficient"] and (expects_new_lengths(graph_spec) or _lengths_rarely_repeat(graph_spec, data)):
+            switches["cudnn"] = False  # a new shape would cost as much as 100 calls of BERT
         options |= {"switches": encode_constant(switches), "plugin_entries": entries, "shared": list(shared)}
         entry = "aitune_backend_inductor.aot_job:compile_program"
         return Job(
@@ -248,7 +248,6 @@ def _has_group_norms_of_free_size(target: Target) -> bool:
     return is_free and any(isinstance(part, torch.nn.GroupNorm) for part in target.module.modules())
 
 
-def _lengths_are_fresh(graph_spec: GraphSpec, data: list[Sample]) -> bool:
-    """As those of text are. A denoiser's few resolutions come again at every step."""
+def _lengths_rarely_repeat(graph_spec: GraphSpec, data: list[Sample]) -> bool:
     shapes = {tuple(tensor.shape for tensor in graph_spec.tensors(sample)) for sample in data}
     return any(not axis.per_batch for axis in graph_spec.axes.values()) and 2 * len(shapes) > len(data)

@@ -1,4 +1,4 @@
-"""Timing a block's attention alone, which takes milliseconds where a build with another kernel takes a minute."""
+"""Which attention kernels are worth a build, which takes a minute."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from aitune.plugin import capture_cuda_graph
+from aitune.plugin import GraphSpec, capture_cuda_graph
 from aitune_backend_inductor.rewrites.graph import arguments, aten, example
 from aitune_backend_inductor.torch_private import traced_shape
 
@@ -22,6 +22,19 @@ _FAR_SLOWER = 1.2
 # Compile jobs share the GPU, and can only add time. So the best round counts.
 _ROUNDS, _CALLS = 5, 4
 _OPERANDS = ("query", "key", "value")
+
+
+def expects_new_lengths(graph: GraphSpec) -> bool:
+    """Whether calls will keep bringing new lengths. For each, in each thread, cuDNN compiles its attention again.
+
+    Samples that repeat do not say otherwise, since tuning cuts one batch into many calls. But a denoiser and a decoding
+    step do repeat their sizes, and are known by the step's number among their inputs.
+    """
+    lengths = {name for name, axis in graph.axes.items() if not axis.per_batch}
+    free = [spec for spec in graph.input_spec.tensors if lengths & set(spec.shape)]
+    takes_tokens = any(not spec.dtype.is_floating_point and spec.dtype != torch.bool for spec in free)
+    takes_a_step = any(len(spec.shape) <= 1 for spec in graph.input_spec.tensors if spec not in free)
+    return takes_tokens or (bool(free) and not takes_a_step)
 
 
 def is_outrun(kernel: str, nodes: Iterable[Node], device: torch.device) -> bool:

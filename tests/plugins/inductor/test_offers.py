@@ -1,10 +1,12 @@
 import pytest
 import torch
+from transformers import BatchEncoding
 
 import aitune.torch as ait
 from aitune.plugin import Target, decode_constant
 from aitune.torch.backend import TorchInductorAotBackend
 from aitune.torch.tune_strategy import FastestStrategy
+from aitune_backend_inductor.blocks import _gpu_compilers
 from support import Snapshot, mlp, trials, tuned
 
 
@@ -31,17 +33,57 @@ def test_code_that_folds_no_batch_norm_is_the_first_stand_by(after, wanted):
     assert ("freezing" not in stand_by) == wanted
 
 
-@pytest.mark.parametrize(("lengths", "allowed"), [(range(4, 16), False), ([4, 8] * 6, True), ([4] * 12, True)])
-def test_cudnn_attention_is_left_out_where_each_call_has_a_new_length(lengths, allowed):
-    switches = []
+class Mixer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 4)
+
+    def forward(self, x, step=None):
+        y = self.layer(x.float()[..., None])
+        return y if step is None else y + step[:, None, None]
+
+
+def _batches(lengths, dtype, with_step):
+    step = {"step": torch.rand(8)} if with_step else {}
+    return [BatchEncoding({"x": (9 * torch.rand(8, length)).to(dtype), **step}) for length in lengths]
+
+
+def _watched(lengths, dtype, with_step, watch, **options):
+    seen = []
 
     class Watching(Snapshot):
         def build(self, *arguments):
-            switches.append(decode_constant(TorchInductorAotBackend().make_job(*arguments).options["switches"]))
+            seen.append(watch(*arguments))
             return super().build(*arguments)
 
-    tuned(mlp(), [torch.randn(length, 8) for length in lengths], Watching(), batch_sizes=[1])
-    assert [found["cudnn"] for found in switches] == [allowed]
+    tuned(Mixer(), _batches(lengths, dtype, with_step), Watching(), **options)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("lengths", "dtype", "with_step", "allowed"),
+    [
+        pytest.param([4, 8], torch.long, False, False, id="two batches of text"),
+        pytest.param([4, 8], torch.long, True, False, id="text with a number for each row"),
+        pytest.param([4, 8], torch.float32, False, False, id="two batches of sound"),
+        pytest.param([4, 8], torch.float32, True, True, id="a denoiser at two sizes"),
+        pytest.param(range(4, 16), torch.float32, True, False, id="a denoiser at any size"),
+        pytest.param([4, 4], torch.long, False, True, id="one length"),
+    ],
+)
+def test_cudnn_attention_is_left_out_where_calls_bring_new_lengths(lengths, dtype, with_step, allowed):
+    def is_allowed(*arguments):
+        return decode_constant(TorchInductorAotBackend().make_job(*arguments).options["switches"])["cudnn"]
+
+    assert _watched(lengths, dtype, with_step, is_allowed, batch_sizes=[1]) == [allowed]
+
+
+@pytest.mark.parametrize("dtype", [torch.long, torch.float32], ids=["text", "sound"])
+def test_blocks_get_no_cudnn_attention_where_calls_bring_new_lengths(dtype):
+    def kernels(module, graph, data, device, folder):
+        return {compiler.attention for compiler in _gpu_compilers(Target(module, graph, device, 1e-2))}
+
+    assert _watched([4, 8], dtype, False, kernels, batch_sizes=[1]) == [{"flash"}]
 
 
 @pytest.mark.gpu
