@@ -37,7 +37,7 @@ from aitune.plugin import (
 from aitune_backend_inductor import shared_weights
 from aitune_backend_inductor.aliases import Unaliased
 from aitune_backend_inductor.aot_job import GUARD, PACKAGE, PROGRAM, TRACED_GUARD, read_switches
-from aitune_backend_inductor.attention_kernels import expects_new_lengths
+from aitune_backend_inductor.attention_kernels import expects_new_lengths, lengths_rarely_repeat
 from aitune_backend_inductor.plugin_rewrites import entries_for, offered_rewrites
 from aitune_backend_inductor.rewrites import ON_CPU, REWRITES
 from aitune_backend_inductor.toolchain import DISTRIBUTION, missing_tool
@@ -173,7 +173,7 @@ class TorchInductorAotBackend(CompiledBackend):
                 settings = {"cpp.weight_prepack": False, **settings}
         options = {"settings": encode_constant(settings), "rewrites": list(rewrites), "device": str(device)}
         switches = read_switches()
-        if switches["mem_efficient"] and (expects_new_lengths(graph_spec) or _lengths_rarely_repeat(graph_spec, data)):
+        if switches["mem_efficient"] and (expects_new_lengths(graph_spec) or lengths_rarely_repeat(graph_spec, data)):
             switches["cudnn"] = False  # a new shape would cost as much as 100 calls of BERT
         options |= {"switches": encode_constant(switches), "plugin_entries": entries, "shared": list(shared)}
         entry = "aitune_backend_inductor.aot_job:compile_program"
@@ -246,8 +246,3 @@ def _has_group_norms_of_free_size(target: Target) -> bool:
     pictures = [spec.shape[2:] for spec in target.graph_spec.input_spec.tensors if len(spec.shape) == 4]
     is_free = any(isinstance(size, str) for shape in pictures for size in shape)
     return is_free and any(isinstance(part, torch.nn.GroupNorm) for part in target.module.modules())
-
-
-def _lengths_rarely_repeat(graph_spec: GraphSpec, data: list[Sample]) -> bool:
-    shapes = {tuple(tensor.shape for tensor in graph_spec.tensors(sample)) for sample in data}
-    return any(not axis.per_batch for axis in graph_spec.axes.values()) and 2 * len(shapes) > len(data)

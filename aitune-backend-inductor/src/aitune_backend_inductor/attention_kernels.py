@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from aitune.plugin import GraphSpec, capture_cuda_graph
+from aitune.plugin import GraphSpec, Sample, TensorSpec, capture_cuda_graph
 from aitune_backend_inductor.rewrites.graph import arguments, aten, example
 from aitune_backend_inductor.torch_private import traced_shape
 
@@ -30,11 +30,24 @@ def expects_new_lengths(graph: GraphSpec) -> bool:
     Samples that repeat do not say otherwise, since tuning cuts one batch into many calls. But a denoiser and a decoding
     step do repeat their sizes, and are known by the step's number among their inputs.
     """
-    lengths = {name for name, axis in graph.axes.items() if not axis.per_batch}
-    free = [spec for spec in graph.input_spec.tensors if lengths & set(spec.shape)]
+    free = _inputs_of_free_length(graph)
     takes_tokens = any(not spec.dtype.is_floating_point and spec.dtype != torch.bool for spec in free)
     takes_a_step = any(len(spec.shape) <= 1 for spec in graph.input_spec.tensors if spec not in free)
     return takes_tokens or (bool(free) and not takes_a_step)
+
+
+def takes_a_mask_of_free_length(graph: GraphSpec) -> bool:
+    return any(spec.dtype == torch.bool for spec in _inputs_of_free_length(graph))
+
+
+def lengths_rarely_repeat(graph: GraphSpec, data: list[Sample]) -> bool:
+    shapes = {tuple(tensor.shape for tensor in graph.tensors(sample)) for sample in data}
+    return any(not axis.per_batch for axis in graph.axes.values()) and 2 * len(shapes) > len(data)
+
+
+def _inputs_of_free_length(graph: GraphSpec) -> list[TensorSpec]:
+    lengths = {name for name, axis in graph.axes.items() if not axis.per_batch}
+    return [spec for spec in graph.input_spec.tensors if lengths & set(spec.shape)]
 
 
 def is_outrun(kernel: str, nodes: Iterable[Node], device: torch.device) -> bool:

@@ -28,7 +28,7 @@ from aitune.plugin import (
 )
 from aitune_backend_inductor import shared_weights
 from aitune_backend_inductor.aot import GROUP, TorchInductorAotBackend
-from aitune_backend_inductor.attention_kernels import expects_new_lengths, is_outrun
+from aitune_backend_inductor.attention_kernels import expects_new_lengths, is_outrun, takes_a_mask_of_free_length
 from aitune_backend_inductor.plugin_rewrites import offered_rewrites
 from aitune_backend_inductor.rewrites.graph import HALF, aten, example
 from aitune_backend_inductor.rewrites.linears import suits_onednn
@@ -191,15 +191,10 @@ def _gpu_compilers(target: Target) -> list[BlockCompiler]:
     if not torch.backends.cuda.flash_sdp_enabled():  # type: ignore[no-untyped-call]
         return [BlockCompiler(), BlockCompiler(fused=True, is_variant=True)]
     kernels = ["flash"]
-    suits_cudnn = not (expects_new_lengths(target.graph_spec) or _takes_a_mask_of_free_length(target.graph_spec))
+    suits_cudnn = not (expects_new_lengths(target.graph_spec) or takes_a_mask_of_free_length(target.graph_spec))
     if suits_cudnn and torch.backends.cuda.cudnn_sdp_enabled():  # type: ignore[no-untyped-call]
         is_hopper = torch.cuda.get_device_capability(target.device) >= (9, 0)
         kernels = ["cudnn", "flash"] if is_hopper else ["flash", "cudnn"]
     likeliest, *others = kernels
     variants = [BlockCompiler(kernel, is_variant=True) for kernel in others]
     return [BlockCompiler(likeliest), *variants, BlockCompiler(likeliest, fused=True, is_variant=True)]
-
-
-def _takes_a_mask_of_free_length(graph: GraphSpec) -> bool:
-    lengths = {name for name, axis in graph.axes.items() if not axis.per_batch}
-    return any(spec.dtype == torch.bool and lengths & set(spec.shape) for spec in graph.input_spec.tensors)

@@ -48,7 +48,7 @@ def _batches(lengths, dtype, with_step):
     return [BatchEncoding({"x": (9 * torch.rand(8, length)).to(dtype), **step}) for length in lengths]
 
 
-def _watched(lengths, dtype, with_step, watch, **options):
+def _watched(lengths, dtype, with_step, watch):
     seen = []
 
     class Watching(Snapshot):
@@ -56,7 +56,7 @@ def _watched(lengths, dtype, with_step, watch, **options):
             seen.append(watch(*arguments))
             return super().build(*arguments)
 
-    tuned(Mixer(), _batches(lengths, dtype, with_step), Watching(), **options)
+    tuned(Mixer(), _batches(lengths, dtype, with_step), Watching(), batch_sizes=[1])
     return seen
 
 
@@ -75,7 +75,7 @@ def test_cudnn_attention_is_left_out_where_calls_bring_new_lengths(lengths, dtyp
     def is_allowed(*arguments):
         return decode_constant(TorchInductorAotBackend().make_job(*arguments).options["switches"])["cudnn"]
 
-    assert _watched(lengths, dtype, with_step, is_allowed, batch_sizes=[1]) == [allowed]
+    assert _watched(lengths, dtype, with_step, is_allowed) == [allowed]
 
 
 @pytest.mark.parametrize("dtype", [torch.long, torch.float32], ids=["text", "sound"])
@@ -83,7 +83,7 @@ def test_blocks_get_no_cudnn_attention_where_calls_bring_new_lengths(dtype):
     def kernels(module, graph, data, device, folder):
         return {compiler.attention for compiler in _gpu_compilers(Target(module, graph, device, 1e-2))}
 
-    assert _watched([4, 8], dtype, False, kernels, batch_sizes=[1]) == [{"flash"}]
+    assert _watched([4, 8], dtype, False, kernels) == [{"flash"}]
 
 
 @pytest.mark.gpu
