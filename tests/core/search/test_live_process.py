@@ -13,7 +13,9 @@ import torch
 from torch import nn
 
 import aitune.torch as ait
+from aitune._base.threads import OtherThreads
 from aitune._checkpoint import pause
+from aitune._spec.state import preserved_randomness
 from aitune.errors import CheckpointError
 from aitune.plugin import Precision, Transformed
 from aitune.torch.backend import ONNXRuntimeBackend, TorchEagerBackend
@@ -60,16 +62,50 @@ def test_an_export_leaves_the_module_to_the_thread_that_serves_it():
     torch.testing.assert_close(torch.stack(answers), deep()(X).detach().expand(len(answers), -1, -1))
 
 
-def test_other_threads_do_not_draw_their_random_numbers_twice():
-    def draw():
-        return random.getrandbits(64), np.random.randint(2**62), int(torch.randint(2**62, ()))
+def draw():
+    return random.getrandbits(64), np.random.randint(2**62), int(torch.randint(2**62, ()))
 
+
+def are_all_new(draws):
+    return [len(set(column)) for column in zip(*draws, strict=True)] == [len(draws)] * 3
+
+
+def test_other_threads_do_not_draw_their_random_numbers_twice():
     path, model = ait.save(tuned(deep(), X), "m"), deep()
     with meanwhile(draw) as draws:
         tuned(model, X, ExportedProgram())
         ait.load(model, path)
-    draws += [draw() for _ in draws]
-    assert [len(set(column)) for column in zip(*draws, strict=True)] == [len(draws)] * 3
+    assert are_all_new(draws + [draw() for _ in draws])
+
+
+@pytest.mark.parametrize("moment", ["before it is watched", "after it is found idle"])
+@pytest.mark.parametrize("own_draws", [0, 1])
+def test_a_thread_that_wakes_at_the_edge_of_a_rewind_gets_new_numbers(monkeypatch, moment, own_draws):
+    draws = []
+
+    def wake(now):
+        if now == moment and not draws:
+            draws.append(pool.submit(draw).result())
+            time.sleep(0.1)  # until it is back at its queue
+
+    class Interrupted(OtherThreads):
+        def __init__(self):
+            wake("before it is watched")
+            super().__init__()
+
+        def have_run(self):
+            answer = super().have_run()
+            wake("after it is found idle")
+            return answer
+
+    monkeypatch.setattr("aitune._spec.state.OtherThreads", Interrupted)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        time.sleep(0.1)
+        with preserved_randomness():
+            for _ in range(own_draws):
+                draw()
+    assert draws and are_all_new([*draws, draw(), draw(), draw()])
 
 
 def test_an_idle_thread_does_not_cost_a_seeded_program_its_numbers():

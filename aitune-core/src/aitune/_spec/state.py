@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -111,19 +112,45 @@ class ModuleState:
                 put_back(table, saved)
 
 
+class _Generator:
+    """One of the process's random generators, and where it is now."""
+
+    def __init__(self, get: Callable[[], Any], put: Callable[[Any], object], reseed: Callable[[], object]) -> None:
+        self._get, self._put, self.reseed, self._state = get, put, reseed, get()
+
+    def has_moved(self) -> bool:
+        if isinstance(now := self._get(), torch.Tensor):
+            return not torch.equal(now, self._state)
+        return pickle.dumps(now) != pickle.dumps(self._state)  # NumPy's holds an array
+
+    def rewind(self) -> None:
+        self._put(self._state)
+
+
+def _generators() -> list[_Generator]:
+    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return [
+        _Generator(random.getstate, random.setstate, random.seed),
+        _Generator(np.random.get_state, np.random.set_state, np.random.seed),
+        *(_Generator(one.get_state, one.set_state, one.seed) for one in (torch.default_generator, *gpus)),
+    ]
+
+
 @contextlib.contextmanager
 def preserved_randomness() -> Iterator[None]:
     """Rewind the generators afterwards, unless another thread ran meanwhile: it would draw its numbers twice."""
-    python, numpy, cpu, others = random.getstate(), np.random.get_state(), torch.get_rng_state(), OtherThreads()
-    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    others = OtherThreads()  # first, so that no draw comes between the saving and the watching
+    generators = _generators()
     try:
         yield
     finally:
+        moved = [generator for generator in generators if generator.has_moved()]
         if not others.have_run():
-            random.setstate(python)
-            np.random.set_state(numpy)
-            torch.set_rng_state(cpu)
-            torch.cuda.set_rng_state_all(gpus)
+            for generator in moved:
+                generator.rewind()
+            if others.have_run():  # it woke just now, and may have drawn what lies ahead again
+                for generator in moved:
+                    generator.reseed()
 
 
 @contextlib.contextmanager
