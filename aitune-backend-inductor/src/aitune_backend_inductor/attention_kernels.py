@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterable
 
 import torch
@@ -22,6 +23,8 @@ _FAR_SLOWER = 1.2
 # Compile jobs share the GPU, and can only add time. So the best round counts.
 _ROUNDS, _CALLS = 5, 4
 _OPERANDS = ("query", "key", "value")
+# As models of sound name the unpadded length of each row: `lengths`, `input_length`, `wav_lens`.
+_LENGTHS = re.compile(r"len(gth)?s?\b")
 
 
 def expects_new_lengths(graph: GraphSpec) -> bool:
@@ -32,7 +35,8 @@ def expects_new_lengths(graph: GraphSpec) -> bool:
     """
     free = _inputs_of_free_length(graph)
     takes_tokens = any(not spec.dtype.is_floating_point and spec.dtype != torch.bool for spec in free)
-    takes_a_step = any(len(spec.shape) <= 1 for spec in graph.input_spec.tensors if spec not in free)
+    vectors = [spec for spec in graph.input_spec.tensors if len(spec.shape) <= 1 and spec not in free]
+    takes_a_step = any(not _LENGTHS.search(spec.name) for spec in vectors)
     return takes_tokens or (bool(free) and not takes_a_step)
 
 

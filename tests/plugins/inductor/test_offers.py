@@ -38,17 +38,16 @@ class Mixer(torch.nn.Module):
         super().__init__()
         self.layer = torch.nn.Linear(1, 4)
 
-    def forward(self, x, step=None):
-        y = self.layer(x.float()[..., None])
-        return y if step is None else y + step[:, None, None]
+    def forward(self, x, **vectors):
+        return self.layer(x.float()[..., None]) + sum(vector[:, None, None] for vector in vectors.values())
 
 
-def _batches(lengths, dtype, with_step):
-    step = {"step": torch.rand(8)} if with_step else {}
-    return [BatchEncoding({"x": (9 * torch.rand(8, length)).to(dtype), **step}) for length in lengths]
+def _batches(lengths, dtype, names):
+    vectors = {name: torch.rand(8) for name in names.split()}
+    return [BatchEncoding({"x": (9 * torch.rand(8, length)).to(dtype), **vectors}) for length in lengths]
 
 
-def _watched(lengths, dtype, with_step, watch):
+def _watched(lengths, dtype, vectors, watch):
     seen = []
 
     class Watching(Snapshot):
@@ -56,26 +55,29 @@ def _watched(lengths, dtype, with_step, watch):
             seen.append(watch(*arguments))
             return super().build(*arguments)
 
-    tuned(Mixer(), _batches(lengths, dtype, with_step), Watching(), batch_sizes=[1])
+    tuned(Mixer(), _batches(lengths, dtype, vectors), Watching(), batch_sizes=[1])
     return seen
 
 
 @pytest.mark.parametrize(
-    ("lengths", "dtype", "with_step", "allowed"),
+    ("lengths", "dtype", "vectors", "allowed"),
     [
-        pytest.param([4, 8], torch.long, False, False, id="two batches of text"),
-        pytest.param([4, 8], torch.long, True, False, id="text with a number for each row"),
-        pytest.param([4, 8], torch.float32, False, False, id="two batches of sound"),
-        pytest.param([4, 8], torch.float32, True, True, id="a denoiser at two sizes"),
-        pytest.param(range(4, 16), torch.float32, True, False, id="a denoiser at any size"),
-        pytest.param([4, 4], torch.long, False, True, id="one length"),
+        pytest.param([4, 8], torch.long, "", False, id="two batches of text"),
+        pytest.param([4, 8], torch.long, "step", False, id="text with a number for each row"),
+        pytest.param([4, 8], torch.float32, "", False, id="two batches of sound"),
+        pytest.param([4, 8], torch.float32, "input_lengths", False, id="sound with its lengths"),
+        pytest.param([4, 8], torch.float32, "wav_lens", False, id="sound with its lengths, abbreviated"),
+        pytest.param([4, 8], torch.float32, "step seq_len", True, id="a denoiser that takes lengths too"),
+        pytest.param([4, 8], torch.float32, "step", True, id="a denoiser at two sizes"),
+        pytest.param(range(4, 16), torch.float32, "step", False, id="a denoiser at any size"),
+        pytest.param([4, 4], torch.long, "", True, id="one length"),
     ],
 )
-def test_cudnn_attention_is_left_out_where_calls_bring_new_lengths(lengths, dtype, with_step, allowed):
+def test_cudnn_attention_is_left_out_where_calls_bring_new_lengths(lengths, dtype, vectors, allowed):
     def is_allowed(*arguments):
         return decode_constant(TorchInductorAotBackend().make_job(*arguments).options["switches"])["cudnn"]
 
-    assert _watched(lengths, dtype, with_step, is_allowed) == [allowed]
+    assert _watched(lengths, dtype, vectors, is_allowed) == [allowed]
 
 
 @pytest.mark.parametrize("dtype", [torch.long, torch.float32], ids=["text", "sound"])
@@ -83,7 +85,7 @@ def test_blocks_get_no_cudnn_attention_where_calls_bring_new_lengths(dtype):
     def kernels(module, graph, data, device, folder):
         return {compiler.attention for compiler in _gpu_compilers(Target(module, graph, device, 1e-2))}
 
-    assert _watched([4, 8], dtype, False, kernels) == [{"flash"}]
+    assert _watched([4, 8], dtype, "", kernels) == [{"flash"}]
 
 
 @pytest.mark.gpu
