@@ -50,6 +50,7 @@ def ready(call: Callable[[], Any], start: float, error: Callable[[], float], tun
         report = ait.get_report(tuned)
         print(report)
         facts["winners"] = {module.name: [t.candidate for t in graph.selected] for module, graph in report.graphs()}
+        facts["notes"] = {module.name: [t.notes for t in graph.selected] for module, graph in report.graphs()}
         facts["tuning_s"], facts["phases"] = report.seconds, _phases(report)
         facts["stats"] = ait.stats(tuned)
     return Contestant(call, facts, {"kernels": lambda: kernels(call)})
