@@ -83,13 +83,16 @@ def speech_suite(folder: Path) -> list[Entry]:
 
 
 def quantized_suite(folder: Path) -> list[Entry]:
-    """Random weights have no quality to judge, so each contestant's budget admits its own format."""
+    """Random weights have no quality to judge, so each contestant's budget admits its own format.
 
-    def entry(name: str, **arguments: Any) -> Entry:
+    A tuning times its kernels as it builds, so each has the card to itself.
+    """
+
+    def entry(name: str, stage: int, **arguments: Any) -> Entry:
         arguments |= {"way": "ours", "path": "", "tiny": False}
-        return Entry("Qwen3 8 B, batch 1", name, "large_contestants:language_model", arguments)
+        return Entry("Qwen3 8 B, batch 1", name, "large_contestants:language_model", arguments, stage)
 
-    return [entry(OURS), *(entry(f"{OURS}, int{bits} weights", bits=bits) for bits in (8, 4))]
+    return [entry(OURS, 0), entry(f"{OURS}, int8 weights", 1, bits=8), entry(f"{OURS}, int4 weights", 2, bits=4)]
 
 
 def _build(family: str) -> Any:
