@@ -56,12 +56,13 @@ def _measure(pipe: DDIMPipeline, psnr: float, batch: int, **options: Any) -> dic
     unseen = [range(start, start + batch) for start in range(1000, 1000 + CALLS * batch, batch)]
     lossy = _tuned(pipe, batch, quality=ait.Quality("psnr", psnr), **options)
     pipes = {EAGER: pipe, EXACT: _tuned(pipe, batch), OURS: lossy}
-    found = _in_turns({name: functools.partial(_draw, pipe) for name, pipe in pipes.items()}, unseen)
+    draws = {name: functools.partial(_draw, pipe) for name, pipe in pipes.items()}
+    pilot = _in_turns({name: draws[name] for name in (EXACT, OURS)}, unseen[:5])
     # The steps that take the same time, and the next count that divides the training steps, which spaces them evenly.
-    same = math.ceil(STEPS * found[OURS][0] / found[EXACT][0])
+    same = math.ceil(STEPS * pilot[OURS][0] / pilot[EXACT][0])
     even = next(count for count in range(same, 2 * STEPS) if lossy.scheduler.config.num_train_timesteps % count == 0)
     fewer = {f"{FEWER_STEPS} {n}": functools.partial(_draw, pipes[EXACT], steps=n) for n in (same, even)}
-    found |= _in_turns(fewer, unseen)
+    found = _in_turns(draws | fewer, unseen)
     case: dict[str, Any] = {name: {"ms": 1e3 * seconds} for name, (seconds, _) in found.items()}
     for name in found.keys() - {EAGER}:
         errors = np.square(found[name][1] - found[EAGER][1], dtype=np.float64).mean((1, 2, 3))
