@@ -20,6 +20,7 @@ from aitune._builtin.quality.intervals import Estimate
 from aitune._builtin.quality.judges import Judge
 from aitune._report.quality import QualityTrial
 from aitune._runtime.approximation import Approximation
+from aitune._runtime.dispatcher import Dispatcher
 from aitune._runtime.plan import Plan
 from aitune._runtime.stats import CHANGED, DRIFTED, FAILED, MISMATCH, NON_FINITE, REFUSED
 from aitune._runtime.wrapper_state import WrapperState
@@ -33,6 +34,8 @@ logger = logging.getLogger("aitune")
 _KEPT_SHARES = (1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)
 # Quality is not given up for less.
 _MIN_GAIN = 1.03
+# Speed-ups over eager that were timed minutes apart can be in the wrong order up to this factor.
+_CLOSE = 1.25
 
 
 @attrs.frozen(eq=False)
@@ -46,6 +49,10 @@ class Choice:
     @property
     def name(self) -> str:
         return " + ".join(self.names) or "exact"
+
+    @property
+    def plans(self) -> dict[QuantizedGraph, Plan]:
+        return {graph: build.plan for graph, build in self.builds.items() if build.plan}
 
 
 @attrs.frozen(eq=False)
@@ -66,10 +73,13 @@ class Result:
 
 
 class QualitySearch:
-    """`time_whole_call` times what is installed. Without it, the first candidate that holds the budget is kept."""
+    """`time_whole_call` times what is installed, against eager or else the context that it is given.
+
+    Without it, the first candidate that holds the budget is kept.
+    """
 
     def __init__(
-        self, run: Run, obj: Any, judge: Judge, time_whole_call: Callable[[], Timing | None] | None, deadline: float
+        self, run: Run, obj: Any, judge: Judge, time_whole_call: Callable[..., Timing | None] | None, deadline: float
     ) -> None:
         self._run, self._obj, self._judge, self._time, self._deadline = run, obj, judge, time_whole_call, deadline
         self.trials: list[QualityTrial] = []
@@ -99,10 +109,15 @@ class QualitySearch:
     def quantize(self, graphs: Sequence[QuantizedGraph]) -> Choice | None:
         """Each method on all layers, and then the failing ones, the fastest first, on fewer. Returns the fastest."""
         passed: list[Result] = []
+        methods: dict[Result, str] = {}
 
         def attempt(name: str, share: float) -> Result:
             result = self._quantized([graph for graph in graphs if name in graph.offers], name, share)
             if result.holds:
+                rival = max([self.exact, *passed], key=lambda other: other.speedup)
+                if methods.get(rival) != name:  # within a method, fewer quantised layers are known to be slower
+                    result = self._timed_beside(result, rival)
+                methods[result] = name
                 passed[:] = [max([*passed, result], key=lambda other: other.speedup)]
             return result
 
@@ -136,6 +151,23 @@ class QualitySearch:
             reason = result.trial.reason or "another was faster within the quality budget"
             graph.exact_search.report.trials[build.index] = attrs.evolve(build.trial, status=status, reason=reason)
         return result
+
+    def _timed_beside(self, result: Result, rival: Result) -> Result:
+        """If the two are close, `result` with its speed-up at the ratio to `rival`'s that they have in turns."""
+        wrappers = {graph.wrapped for graph in (*result.choice.builds, *rival.choice.builds)}
+        # A decode step would set its caches up anew in every turn.
+        if not (self._time and result.timing and rival.timing) or any(wrapped.is_step for wrapped in wrappers):
+            return result
+        if not 1 / _CLOSE < result.speedup / rival.speedup < _CLOSE or time.monotonic() > self._deadline:
+            return result
+        with self._installed(rival.choice.plans, None):
+            theirs = {wrapped: wrapped.dispatcher for wrapped in wrappers}
+        with self._installed(result.choice.plans, None):
+            duel = self._time(functools.partial(_dispatched_by, theirs))
+        if duel is None:
+            return result
+        timing = attrs.evolve(result.timing, speedup=rival.speedup * duel.speedup)
+        return attrs.evolve(result, trial=attrs.evolve(result.trial, speedup=timing.speedup), timing=timing)
 
     def _bisect(self, attempts: Sequence[Callable[[], Result]]) -> None:
         low, high, slower = 0, len(attempts), None
@@ -178,7 +210,7 @@ class QualitySearch:
                         _check_served(graph.wrapped)
                     sizes = self._run.recorders[0].call_seconds if builds and estimate.holds(judge.at_least) else ()
                     failing = [size for size in sizes if judge.fails_at(size)]
-                with self._installed({g: b.plan for g, b in builds.items() if b.plan}, choice.approximated):
+                with self._installed(choice.plans, choice.approximated):
                     timing = self._time() if self._time else None
         except Exception as error:
             if not choice.names:
@@ -208,6 +240,16 @@ class QualitySearch:
 
 
 _TOO_LOSSY = ("inaccurate", "unproven")
+
+
+@contextlib.contextmanager
+def _dispatched_by(dispatchers: dict[WrapperState, Dispatcher]) -> Iterator[None]:
+    """Unlike plans that are installed anew, these keep what their earlier calls prepared."""
+    with contextlib.ExitStack() as stack:
+        for wrapped, dispatcher in dispatchers.items():
+            stack.callback(setattr, wrapped, "dispatcher", wrapped.dispatcher)
+            wrapped.dispatcher = dispatcher
+        yield
 
 
 def trial_of(name: str, estimate: Estimate, judge: Judge) -> QualityTrial:
