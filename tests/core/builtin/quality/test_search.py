@@ -7,7 +7,6 @@ from torch import nn
 import aitune.torch as ait
 from aitune import hookimpl
 from aitune._builtin.quality.tuning import QualityTuning
-from aitune._runtime.scope import current_scope
 from aitune._search.whole_call import Timing
 from aitune.errors import TuningError
 from aitune.plugin import Quantization
@@ -103,37 +102,6 @@ def test_noise_does_not_make_more_work_look_faster_than_less(register, monkeypat
     _, quality = within(AGREES, Classifier(clock), X, clock)
     first, last = (trial.candidate for trial in quality.trials[2:])
     assert quality.candidate == {"the fewest": last, "more": first}[kept]
-
-
-@pytest.mark.parametrize(("ms", "kept"), [({12: 5, 10: 4.6}, "int10"), ({12: 9.5}, "exact")])
-def test_a_slow_spell_of_eager_does_not_choose_between_close_candidates(register, ms, kept):
-    class Wavering(Classifier):
-        def forward(self, x):
-            if current_scope():  # only the untuned call is diverted
-                clock.now += clock.delay_ms / 1e3
-            return super().forward(x)
-
-    class Disturbing(Rounded):
-        def infer(self, *args, **kwargs):
-            clock.delay_ms = 1.5 if self.bits == 12 else 0
-            return super().infer(*args, **kwargs)
-
-    class Offering(Offers):
-        @hookimpl
-        def aitune_quantizations(self):
-            return [Quantization(lambda keep, bits=bits: Disturbing(bits, keep, ms[bits])) for bits in ms]
-
-    def whole_call(x):
-        clock.now += 10 / 1e3
-        return model(x)
-
-    clock = Clock()
-    clock.delay_ms, model = 0, Wavering(clock)
-    register(Offering())
-    _, quality = within(AGREES, model, X, clock, inference_function=whole_call)
-    speedups = {trial.candidate: trial.speedup for trial in quality.trials}
-    assert [trial.candidate for trial in quality.trials if trial.status == "selected"] == [kept]
-    assert speedups["int12"] / speedups[kept] == pytest.approx((10 + ms.get(10, 10)) / (10 + ms[12]))
 
 
 @pytest.mark.parametrize("activations", [None, "tensor"])

@@ -102,7 +102,10 @@ class QualitySearch:
 
     def approximate(self, wrapped: WrapperState, approximations: Sequence[Approximation], base: Choice) -> None:
         def attempt(approximation: Approximation) -> Result:
-            return self._judged(Choice((*base.names, approximation.describe()), base.builds, (wrapped, approximation)))
+            choice = Choice((*base.names, approximation.describe()), base.builds, (wrapped, approximation))
+            result = self._judged(choice)
+            is_other_code = self.best.choice.builds is not base.builds
+            return self._timed_beside(result, self.best) if result.holds and is_other_code else result
 
         self._bisect([functools.partial(attempt, approximation) for approximation in approximations])
 
@@ -162,8 +165,17 @@ class QualitySearch:
             return result
         with self._installed(rival.choice.plans, None):
             theirs = {wrapped: wrapped.dispatcher for wrapped in wrappers}
-        with self._installed(result.choice.plans, None):
-            duel = self._time(functools.partial(_dispatched_by, theirs))
+        with self._installed(result.choice.plans, None), contextlib.ExitStack() as own:
+
+            @contextlib.contextmanager
+            def rivals_turn() -> Iterator[None]:
+                own.close()
+                with _dispatched_by(theirs), self._installed({}, rival.choice.approximated):
+                    yield
+                own.enter_context(self._installed({}, result.choice.approximated))
+
+            own.enter_context(self._installed({}, result.choice.approximated))
+            duel = self._time(rivals_turn)
         if duel is None:
             return result
         timing = attrs.evolve(result.timing, speedup=rival.speedup * duel.speedup)
