@@ -1,5 +1,7 @@
 """Eager has a slow spell whenever int12 has just run, which flatters int12's speed-up over it."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -62,12 +64,14 @@ def test_a_quantisation_is_timed_beside_its_rival(register, ms, kept):
     assert ratio(quality, "int12", kept) == pytest.approx((10 + ms.get(10, 10)) / (10 + ms[12]))
 
 
-@pytest.mark.parametrize(("over_int12_ms", "kept"), [(5.3, "hurried"), (4.9, "int12 + hurried")])
-def test_an_approximation_over_a_quantisation_is_timed_beside_itself_alone(register, over_int12_ms, kept):
+def hurrying(over_int12_ms, attach=lambda: None):
     class Hurried(Approximation):
         @classmethod
         def offer(cls, obj, calls):
             return [ApproximationSeries("", [cls()])]
+
+        def attach(self, obj):
+            attach()
 
         def call(self, compute, args, kwargs):
             start, result = clock.now, compute(args, kwargs)
@@ -89,7 +93,26 @@ def test_an_approximation_over_a_quantisation_is_timed_beside_itself_alone(regis
         def aitune_approximations(self):
             return [Hurried]
 
-    register(Hurrying(ms={12: 8}))
+    return Hurrying(ms={12: 8})
+
+
+@pytest.mark.parametrize(("over_int12_ms", "kept"), [(5.3, "hurried"), (4.9, "int12 + hurried")])
+def test_an_approximation_over_a_quantisation_is_timed_beside_itself_alone(register, over_int12_ms, kept):
+    register(hurrying(over_int12_ms))
     _, quality = within(AGREES, Wavering(), X, clock)
     assert selected(quality) == [kept]
     assert ratio(quality, "int12 + hurried", "hurried") == pytest.approx(5 / over_int12_ms)
+
+
+def test_an_error_beside_the_rival_fails_only_that_candidate(register):
+    attached = itertools.count(1)
+
+    def attach():
+        if next(attached) == 5:  # each of the two was attached to be scored, and to be timed
+            raise RuntimeError("no room")
+
+    register(hurrying(5.3, attach))
+    _, quality = within(AGREES, Wavering(), X, clock)
+    (failed,) = [trial for trial in quality.trials if trial.status == "failed"]
+    assert "no room" in failed.reason
+    assert {failed.candidate, *selected(quality)} == {"hurried", "int12 + hurried"}

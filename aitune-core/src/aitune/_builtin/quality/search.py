@@ -116,10 +116,11 @@ class QualitySearch:
 
         def attempt(name: str, share: float) -> Result:
             result = self._quantized([graph for graph in graphs if name in graph.offers], name, share)
+            rival = max([self.exact, *passed], key=lambda other: other.speedup)
+            # Within a method, fewer quantised layers are known to be slower.
+            if result.holds and methods.get(rival) != name:
+                result = self._timed_beside(result, rival)
             if result.holds:
-                rival = max([self.exact, *passed], key=lambda other: other.speedup)
-                if methods.get(rival) != name:  # within a method, fewer quantised layers are known to be slower
-                    result = self._timed_beside(result, rival)
                 methods[result] = name
                 passed[:] = [max([*passed, result], key=lambda other: other.speedup)]
             return result
@@ -163,23 +164,32 @@ class QualitySearch:
             return result
         if not 1 / _CLOSE < result.speedup / rival.speedup < _CLOSE or time.monotonic() > self._deadline:
             return result
-        with self._installed(rival.choice.plans, None):
-            theirs = {wrapped: wrapped.dispatcher for wrapped in wrappers}
-        with self._installed(result.choice.plans, None), contextlib.ExitStack() as own:
-
-            @contextlib.contextmanager
-            def rivals_turn() -> Iterator[None]:
-                own.close()
-                with _dispatched_by(theirs), self._installed({}, rival.choice.approximated):
-                    yield
-                own.enter_context(self._installed({}, result.choice.approximated))
-
-            own.enter_context(self._installed({}, result.choice.approximated))
-            duel = self._time(rivals_turn)
+        try:
+            with phase("judge", candidate=result.choice.name, spent=self._run.report.phases):
+                duel = self._duel(self._time, result.choice, rival.choice, wrappers)
+        except Exception as error:
+            return Result(result.choice, QualityTrial(result.choice.name, "failed", reason=summary(error)))
         if duel is None:
             return result
         timing = attrs.evolve(result.timing, speedup=rival.speedup * duel.speedup)
         return attrs.evolve(result, trial=attrs.evolve(result.trial, speedup=timing.speedup), timing=timing)
+
+    def _duel(
+        self, time_against: Callable[..., Timing | None], choice: Choice, rival: Choice, wrappers: set[WrapperState]
+    ) -> Timing | None:
+        with self._installed(rival.plans, None):
+            theirs = {wrapped: wrapped.dispatcher for wrapped in wrappers}
+        with self._installed(choice.plans, None), contextlib.ExitStack() as own:
+
+            @contextlib.contextmanager
+            def rivals_turn() -> Iterator[None]:
+                own.close()
+                with _dispatched_by(theirs), self._installed({}, rival.approximated):
+                    yield
+                own.enter_context(self._installed({}, choice.approximated))
+
+            own.enter_context(self._installed({}, choice.approximated))
+            return time_against(rivals_turn)
 
     def _bisect(self, attempts: Sequence[Callable[[], Result]]) -> None:
         low, high, slower = 0, len(attempts), None
